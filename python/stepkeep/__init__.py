@@ -10,6 +10,7 @@ artifact, which you install again after a resume.
 """
 
 from . import usage, workers
+from ._adapter_job import Adapter
 from ._artifacts import Artifact, Frozen, Stored
 from ._errors import (
     Busy,
@@ -26,7 +27,6 @@ from ._errors import (
     StorageError,
 )
 from ._events import Event
-from ._job import Adapter
 from ._native import VERSION as _VERSION
 from ._reader import Snapshot, fingerprint, load
 from ._registry import register

@@ -4,9 +4,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, final
 
+from ._adapter_job import AdapterJob
 from ._events import Event
 from ._group import Group
-from ._job import AdapterJob, LoopJob
+from ._loop_job import LoopJob
 
 __all__ = [
     "MAX_NESTING",

@@ -11,12 +11,13 @@ from types import TracebackType
 from typing import Any, Self
 
 from . import _native, _signals
+from ._adapter_job import Adapter, AdapterJob
 from ._deferred import Future
 from ._errors import Invalid, NotFound, Stopped, StorageError, exit_quietly_if_uncaught, warn
 from ._events import Event, in_this_context
 from ._group import Group
 from ._identity import encode_identity
-from ._job import Adapter, AdapterJob, LoopJob
+from ._loop_job import LoopJob
 from ._settings import of_type, path_of, settings
 from ._steps import Row, Step, Steps, plan_of
 from .usage import Sampler
