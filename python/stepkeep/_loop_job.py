@@ -7,6 +7,7 @@ from . import _native
 from ._containers import Artifacts, State, Use
 from ._errors import Invalid, Mismatch
 from ._job import Changes, Handles, Job
+from ._steps import Row, Step
 from ._tracking import PREFIX, Notes, Tracker
 
 
@@ -21,7 +22,16 @@ class LoopJob(Job):
         self._finished: tuple[str, int] | None = None
         """The name of the step that this attempt finished last, and the cursor after it."""
 
-    def track(self, model: object, names: list[str], cursor: int) -> None:
+    def track(
+        self,
+        model: object,
+        plan: list[Row],
+        cursor: int,
+        *,
+        rebuild: Callable[[Step], object] | None,
+        strict: bool,
+    ) -> None:
+        names = [name for _, _, name in plan]
         if self._tracker is not None or self._finished is not None:
             raise Invalid("call run.track once, before the first step")
         tracker = Tracker(model, names, self._stored_notes or {})

@@ -130,7 +130,7 @@ class Run:
         self._engine: _native.Engine | None = None
         self._bar: _native.ProgressBar | None = None
         self._handlers = ExitStack()
-        self._model: object = None
+        self._track_once_started: Callable[[], None] | None = None
         self._cursor = 0
         self._started = self._iterated = self._ended = False
         self._pid = os.getpid()
@@ -223,8 +223,8 @@ class Run:
         self._plan, self._started, self._ended = plan, True, True
         self._cursor = self._entered().start(self._job, plan, self._identity)
         self._ended = False
-        if self._model is not None:
-            self.track(self._model)
+        if self._track_once_started is not None:
+            self._track_once_started()
         if self._progress:
             self._bar = _native.ProgressBar(self._cursor, len(plan))
             self._show()
@@ -359,16 +359,32 @@ class Run:
         job.use.note()
         return job.artifacts
 
-    def track(self, model: object) -> None:
-        """Saves the parameters and buffers of the torch submodule that each step names.
+    def track(
+        self,
+        model: object,
+        *,
+        rebuild: Callable[[Step], object] | None = None,
+        strict: bool = False,
+    ) -> None:
+        """Saves what each step changes in the torch model, and puts that back on resume.
 
-        On resume it checks the finished steps' names, shapes and dtypes, and loads them. What a
-        step changes outside its own submodule is not saved.
+        That is the step's own submodule, and the tensors that it changed elsewhere. See
+        docs/tracking.md.
+
+        Args:
+            rebuild: Called for each finished step before its tensors are loaded. It must replace
+                modules as that step did.
+            strict: Makes each warning of `track` an error.
         """
         job = self._loop("track")
-        self._model = model
+
+        def track() -> None:
+            job.track(model, self._running(), self._cursor, rebuild=rebuild, strict=strict)
+
         if self._started:
-            job.track(model, [name for _, _, name in self._running()], self._cursor)
+            track()
+        else:
+            self._track_once_started = track
 
     def defer(self, future: Future) -> None:
         """Makes the next commit wait for `future.result()`. If that raises, the run ends."""
