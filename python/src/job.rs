@@ -65,13 +65,17 @@ impl Adapter for Job {
             let (state, all): (Bound<PyAny>, Option<Bound<PyAny>>) =
                 job.call_method0("capture")?.extract()?;
             let state = from_python(&state)?;
+            let version = job.getattr_opt("format_version")?;
+            let version = version.map_or(Ok(1), |version| version.extract())?;
             let Some(all) = all else {
-                return Ok(Capture::new(state));
+                return Ok(Capture::new(state).needs_format(version));
             };
             let all = changes(&all)?
                 .into_iter()
                 .filter_map(|(name, a)| Some((name, a?)));
-            Ok(Capture::complete(state).with_artifacts(all))
+            Ok(Capture::complete(state)
+                .needs_format(version)
+                .with_artifacts(all))
         })
     }
 

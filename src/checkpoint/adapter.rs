@@ -93,13 +93,17 @@ impl Handover {
 pub struct Capture<S> {
     pub(super) state: S,
     pub(super) artifacts: Handover,
+    pub(super) format_version: u32,
 }
 
 impl<S> Capture<S> {
     /// A capture that lists what changed since the last one. Other artifacts carry over.
     pub fn new(state: S) -> Self {
-        let artifacts = Handover::new(false);
-        Self { state, artifacts }
+        Self {
+            state,
+            artifacts: Handover::new(false),
+            format_version: 1,
+        }
     }
 
     /// A capture that lists every artifact. Give the unchanged ones as [`Stored`](crate::Stored)
@@ -108,7 +112,20 @@ impl<S> Capture<S> {
     /// handles to them yet.
     pub fn complete(state: S) -> Self {
         let artifacts = Handover::new(true);
-        Self { state, artifacts }
+        Self {
+            artifacts,
+            ..Self::new(state)
+        }
+    }
+
+    /// For bindings: makes builds that read only older formats refuse this generation, its root
+    /// and its mirror.
+    #[doc(hidden)]
+    pub fn needs_format(self, format_version: u32) -> Self {
+        Self {
+            format_version,
+            ..self
+        }
     }
 
     /// Adds an artifact, or replaces the one of that name. A name is any text, never a path.

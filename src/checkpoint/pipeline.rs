@@ -8,7 +8,7 @@ use super::adapter::Handover;
 use super::publisher::{Core, Publisher, Timing};
 use super::staging::{self, Staging};
 use crate::state::{Value, codec};
-use crate::store::{Blob, Changes, Draft, Source, Task};
+use crate::store::{Blob, Changes, Draft, Format, Source, Task};
 use crate::watch::Watch;
 use crate::{Error, Result};
 
@@ -33,6 +33,7 @@ struct InFlight {
 /// A commit to make.
 pub(super) struct Request {
     pub(super) state: Value,
+    pub(super) format: Format,
     pub(super) notes: serde_json::Value,
     /// Whether the run ends here, so that what it carries has to be checked.
     pub(super) closing: bool,
@@ -133,6 +134,7 @@ impl Pipeline {
         let parts = encoded.parts.into_iter().map(Blob::from);
         let draft = core.draft.insert(Draft {
             cursor: cursor as u64,
+            format: request.format,
             notes: request.notes,
             body: Blob(encoded.body),
             parts: parts.map(Source::Memory).collect(),

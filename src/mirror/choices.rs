@@ -46,6 +46,7 @@ impl Choices {
         candidates.dedup_by_key(|held| held.listed);
         let rewinds = BTreeSet::from_iter(root.rewinds.iter().chain(&head.rewinds).copied());
         let merged = Current {
+            version: root.version.max(head.version),
             timeline: root.timeline.max(head.timeline),
             rewinds: rewinds.into_iter().collect(),
             generations: local.iter().map(|held| held.listed).collect(),

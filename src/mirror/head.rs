@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bucket::{Store, Version};
 use super::keys::Key;
-use crate::store::{Listed, Manifest, ObjectRef, Retention, Rewound, Unreadable, envelope};
+use crate::store::{Format, Listed, Manifest, ObjectRef, Retention, Rewound, Unreadable, envelope};
 use crate::{Error, Result};
 
 pub(super) const HEAD: &str = "HEAD";
@@ -13,6 +13,8 @@ const MAX_BYTES: usize = 256 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Head {
+    /// The highest of any generation that it has listed.
+    pub(super) version: Format,
     /// Rises with each new writer.
     pub(super) epoch: u64,
     /// With `sequence`, it tells a writer whether a put of its own has landed.

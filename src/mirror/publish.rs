@@ -130,6 +130,7 @@ impl Mirror {
         all.retain(|held| held.listed.cursor != cursor);
         let position = all.partition_point(|held| held.listed.cursor > cursor);
         all.insert(position, Held::new(new.listed, &new.manifest));
+        head.version = head.version.max(new.manifest.version);
         if position == 0 {
             head.job = Some(new.manifest.job);
         }

@@ -8,6 +8,7 @@ use bytes::Bytes;
 use indexmap::IndexMap;
 
 use super::digest::{Digest, Location};
+use super::layout::Format;
 use super::workspace::Temp;
 
 /// Bytes in memory, as segments that are stored end to end.
@@ -154,6 +155,7 @@ impl Changes {
 #[derive(Default)]
 pub(crate) struct Draft {
     pub(crate) cursor: u64,
+    pub(crate) format: Format,
     /// Goes into the manifest as it is.
     pub(crate) notes: serde_json::Value,
     /// The continuation, and its large parts, each of which gets an object of its own.

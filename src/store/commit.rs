@@ -129,6 +129,7 @@ impl Writer {
             let (head, edit, files) = writer.write_objects(draft)?;
             writer.drop_passed_over()?;
             writer.pins.refresh();
+            writer.format = writer.format.max(head.manifest.version);
             let retained = writer.retained_after(head.listed);
             // Before any rename, so that a full disk leaves `objects/` as it was.
             let current = writer.write_current(&retained)?;
@@ -190,7 +191,9 @@ impl Writer {
             Some(job) => job,
             None => batch.put(&job_bytes.clone().into())?,
         };
+        let inherited = self.head.as_ref().map(|head| head.manifest.version);
         let manifest = Manifest {
+            version: draft.format.max(inherited.unwrap_or_default()),
             cursor: draft.cursor,
             timeline: self.timeline,
             time_ms: self.root.host.wall_ms(),

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use super::digest::ObjectRef;
 use super::disk::optional;
 use super::envelope;
-use super::layout::{CURRENT, Root, Unreadable};
+use super::layout::{CURRENT, Format, Root, Unreadable};
 use crate::Result;
 use crate::error::IoContext;
 
@@ -17,6 +17,8 @@ const FIRST_READ: u64 = 1 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Current {
+    /// The highest of any generation that it has listed.
+    pub(crate) version: Format,
     /// Rises with each rewind and each repair.
     pub(crate) timeline: u64,
     /// Newest first.

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::digest::Digest;
-use super::layout::{Unreadable, VERSION, check_version};
+use super::layout::{Unreadable, check_version};
 use super::manifest::to_json;
 use crate::Result;
 
@@ -21,22 +21,15 @@ struct Envelope<'a> {
     blake3: &'a str,
 }
 
-#[derive(Serialize)]
-struct Body<'a, T> {
-    version: u32,
-    #[serde(flatten)]
-    fields: &'a T,
-}
-
 /// Enough of any version's JSON to tell which version it is.
 #[derive(Deserialize)]
 pub(super) struct Versioned {
     pub(super) version: u32,
 }
 
+/// `fields` must have a `version`.
 pub(crate) fn seal(fields: &impl Serialize) -> Result<Vec<u8>> {
-    let version = VERSION;
-    let body = to_json(&Body { version, fields })?;
+    let body = to_json(fields)?;
     let tail = format!(",\"blake3\":\"{}\"}}\n", Digest::of(&body));
     Ok([OPENING, &body, tail.as_bytes()].concat())
 }

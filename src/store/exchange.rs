@@ -108,6 +108,7 @@ impl Writer {
     /// Makes `begin` publish `listing`, and go on from `head`, which is in it and was verified by
     /// [`Writer::loader`]. The next commit drops the generations that are newer.
     pub(crate) fn adopt(&mut self, listing: Current, head: Option<Generation>) {
+        self.format = listing.version;
         (self.timeline, self.rewinds) = (listing.timeline, listing.rewinds);
         self.pins.agreed = listing.agreed;
         let newer = |listed: &&Listed| head.as_ref().is_none_or(|head| head.listed != **listed);

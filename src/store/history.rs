@@ -133,6 +133,7 @@ impl History {
             (linked.or_else(|_| fs::copy(&object, &copy).map(drop))).at("copy", &object)?;
         }
         let current = Current {
+            version: generation.manifest.version,
             timeline: self.current.timeline,
             generations: vec![generation.listed],
             ..Current::default()

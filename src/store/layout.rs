@@ -3,6 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::digest::{Digest, is_hex};
 use super::disk::{Disk, Kind, optional};
 use super::host::{Host, OsHost};
@@ -10,8 +12,28 @@ use super::os_disk::OsDisk;
 use crate::error::IoContext;
 use crate::{Damage, Error, Result};
 
-/// The format that this build writes, and the newest that it reads.
-pub(crate) const VERSION: u32 = 1;
+/// The newest format that this build reads.
+const NEWEST: u32 = 2;
+/// The version in the header of a binary object, which is the same in every format so far.
+const BINARY_VERSION: u32 = 1;
+
+/// The oldest format whose readers understand a file. It is 1 unless a capture asks for more.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Format(u32);
+
+impl Format {
+    pub(crate) fn new(version: u32) -> Result<Self> {
+        let unknown = |_| Error::invalid(format!("there is no format version {version}"));
+        check_version(version).map_err(unknown)?;
+        Ok(Self(version))
+    }
+}
+
+impl Default for Format {
+    fn default() -> Self {
+        Self(1)
+    }
+}
 
 pub(super) const CURRENT: &str = "CURRENT";
 pub(super) const LOCK: &str = "LOCK";
@@ -174,7 +196,7 @@ impl Unreadable {
             Self::Newer(found) => Error::NewerFormat {
                 path: root.join(file),
                 found,
-                supported: VERSION,
+                supported: NEWEST,
             },
         }
     }
@@ -189,7 +211,7 @@ impl<T: Into<String>> From<T> for Unreadable {
 pub(super) fn check_version(version: u32) -> Result<(), Unreadable> {
     match version {
         0 => Err("has format version 0".into()),
-        1..=VERSION => Ok(()),
+        1..=NEWEST => Ok(()),
         newer => Err(Unreadable::Newer(newer)),
     }
 }
@@ -206,7 +228,7 @@ impl Magic {
 
     /// The start of an object of this kind.
     pub(crate) fn header(self) -> Vec<u8> {
-        [&self.0[..], &VERSION.to_le_bytes()].concat()
+        [&self.0[..], &BINARY_VERSION.to_le_bytes()].concat()
     }
 
     /// Checks the header, and returns what follows it.
@@ -215,7 +237,9 @@ impl Magic {
         let Some((version, rest)) = rest.and_then(<[u8]>::split_first_chunk) else {
             return Err(format!("does not begin with {}", self.0.escape_ascii()).into());
         };
-        check_version(u32::from_le_bytes(*version))?;
-        Ok(rest)
+        match u32::from_le_bytes(*version) {
+            BINARY_VERSION => Ok(rest),
+            other => check_version(other).and(Err(format!("has version {other}").into())),
+        }
     }
 }

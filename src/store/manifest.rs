@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::digest::ObjectRef;
 use super::envelope::Versioned;
-use super::layout::{Magic, Unreadable, VERSION, check_version};
+use super::layout::{Format, Magic, Unreadable, check_version};
 use crate::{Error, Result, wire};
 
 const MAGIC: &str = "stepkeep-manifest";
@@ -12,6 +12,8 @@ const MAGIC: &str = "stepkeep-manifest";
 /// One generation. It names all that the generation needs.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Manifest {
+    /// Never below that of the generation before, whose artifacts it may carry.
+    pub(crate) version: Format,
     pub(crate) cursor: u64,
     pub(crate) timeline: u64,
     /// Milliseconds since 1970, for people.
@@ -29,7 +31,6 @@ pub(crate) struct Manifest {
 #[derive(Serialize)]
 struct Framed<'a> {
     magic: &'a str,
-    version: u32,
     #[serde(flatten)]
     manifest: &'a Manifest,
 }
@@ -38,7 +39,6 @@ impl Manifest {
     pub(super) fn encode(&self) -> Result<Vec<u8>> {
         to_json(&Framed {
             magic: MAGIC,
-            version: VERSION,
             manifest: self,
         })
     }

@@ -65,7 +65,7 @@ pub(crate) use holder::{Holder, Writers};
 pub(crate) use host::{Host, Liveness, OsHost, Process, Task};
 pub(crate) use index::{Entry, Table};
 pub(crate) use journal::Journal;
-pub(crate) use layout::{Env, Magic, Root, Unreadable, is_reserved, object_name};
+pub(crate) use layout::{Env, Format, Magic, Root, Unreadable, is_reserved, object_name};
 pub(crate) use leftovers::Amount;
 pub(crate) use manifest::Manifest;
 pub(crate) use objects::split_damage;

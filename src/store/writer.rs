@@ -16,7 +16,7 @@ use super::hashers::Hashers;
 use super::index::Table;
 use super::inspect::inspect;
 use super::lanes::Lanes;
-use super::layout::{CURRENT, Env, OBJECTS, Root};
+use super::layout::{CURRENT, Env, Format, OBJECTS, Root};
 use super::lease::Lease;
 use super::ledger::Ledger;
 use super::objects::{Settle, split_damage};
@@ -34,6 +34,8 @@ pub(crate) struct Writer {
     pub(super) retention: Retention,
     pub(crate) hashers: Hashers,
     pub(super) lanes: Lanes,
+    /// The version of `CURRENT`.
+    pub(super) format: Format,
     pub(super) timeline: u64,
     pub(super) rewinds: Vec<Rewound>,
     /// What the last durable `CURRENT` lists, newest first.
@@ -88,6 +90,7 @@ impl Writer {
             lanes: Lanes::new(root.host.cores())?,
             root,
             retention,
+            format: Format::default(),
             timeline: 0,
             rewinds: Vec::new(),
             retained: Vec::new(),
@@ -116,6 +119,7 @@ impl Writer {
         self.root.disk.ensure_dir(&objects).at("create", &objects)?;
         self.sync_root_and_parents()?;
         let current = current.unwrap_or_default();
+        self.format = current.version;
         (self.timeline, self.rewinds) = (current.timeline, current.rewinds);
         (self.pins.agreed, self.pins.cursors) = (current.agreed, current.pinned);
         if current.generations.is_empty() {
@@ -222,6 +226,7 @@ impl Writer {
         }
         let orders = head.table.values().map(|entry| entry.order);
         self.next_order = orders.max().map_or(0, |last| last.saturating_add(1));
+        self.format = self.format.max(head.manifest.version);
         self.head = Some(head);
     }
 
@@ -270,6 +275,7 @@ impl Writer {
 
     pub(super) fn current(&self, retained: &[(Listed, Standing)]) -> Current {
         Current {
+            version: self.format,
             timeline: self.timeline,
             generations: retained.iter().map(|(listed, _)| *listed).collect(),
             rewinds: self.rewinds.clone(),

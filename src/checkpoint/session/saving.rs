@@ -10,6 +10,7 @@ use crate::checkpoint::pipeline::Request;
 use crate::checkpoint::publisher::Timing;
 use crate::events::Event;
 use crate::looper::{Boundary, StopReason};
+use crate::store::Format;
 use crate::workers::Phase;
 use crate::{Error, Result, state};
 
@@ -79,7 +80,11 @@ impl Session {
         let (handover, outcome) = Handover::of(adapter);
         keep(handover);
         outcome?;
-        let Capture { state, artifacts } = adapter.capture()?;
+        let Capture {
+            state,
+            artifacts,
+            format_version,
+        } = adapter.capture()?;
         keep(artifacts);
 
         let state = state::to_value(&state)?;
@@ -106,6 +111,7 @@ impl Session {
         let closing = stop.is_some() || cursor == self.plan.len();
         Ok(Request {
             state,
+            format: Format::new(format_version)?,
             notes: serde_json::to_value(notes).map_err(|e| Error::invalid(e.to_string()))?,
             closing,
             // A closing commit is waited for anyway, so a copy would gain nothing.

@@ -36,6 +36,7 @@ struct Toy {
     state: State,
     changes: Vec<(String, Option<Artifact>)>,
     complete: bool,
+    format: u32,
     /// What goes to `hand_over`.
     at_once: Vec<(String, Artifact)>,
     stored: Artifacts,
@@ -51,6 +52,7 @@ impl Toy {
             state: State { done: 0, hidden },
             changes: Vec::new(),
             complete: false,
+            format: 1,
             at_once: Vec::new(),
             stored: Artifacts::default(),
             calls: Vec::new(),
@@ -103,7 +105,7 @@ impl Adapter for Toy {
         } else {
             Capture::new
         };
-        let mut capture = start(self.state.clone());
+        let mut capture = start(self.state.clone()).needs_format(self.format);
         for (name, artifact) in self.changes.drain(..) {
             match artifact {
                 Some(artifact) => capture.add(name, artifact),

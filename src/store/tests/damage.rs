@@ -166,7 +166,7 @@ fn no_flipped_bit_of_current_passes_or_reads_as_a_newer_format() {
 #[test]
 fn newer_format_has_its_own_error() {
     let machine = machine_at(1);
-    let body = r#"{"version":2,"shape":"unknown"}"#;
+    let body = r#"{"version":3,"shape":"unknown"}"#;
     let current = format!(
         r#"{{"stepkeep":{body},"blake3":"{}"}}"#,
         Digest::of(body.as_bytes())
@@ -177,8 +177,8 @@ fn newer_format_has_its_own_error() {
         matches!(
             error,
             Error::NewerFormat {
-                found: 2,
-                supported: 1,
+                found: 3,
+                supported: 2,
                 ..
             }
         ),

@@ -49,6 +49,7 @@ fn current_has_its_golden_bytes() {
 #[test]
 fn manifest_has_its_golden_bytes() {
     let manifest = Manifest {
+        version: Format::default(),
         cursor: 7,
         timeline: 2,
         time_ms: 5,
@@ -68,10 +69,10 @@ fn manifest_has_its_golden_bytes() {
         golden
     );
     assert_eq!(Manifest::decode(golden.as_bytes()), Ok(manifest));
-    let newer = golden.replace("\"version\":1", "\"version\":2");
+    let newer = golden.replace("\"version\":1", "\"version\":3");
     assert_eq!(
         Manifest::decode(newer.as_bytes()),
-        Err(Unreadable::Newer(2))
+        Err(Unreadable::Newer(3))
     );
 }
 
@@ -134,6 +135,7 @@ fn current_records_rewinds_and_what_ranks_agreed_on() {
     let lists =
         r#""generations":[],"rewinds":[{"timeline":1,"to":3}],"agreed":[3,2],"pinned":[2]}"#;
     let current = Current {
+        version: Format::default(),
         timeline: 1,
         rewinds: vec![crate::store::Rewound { timeline: 1, to: 3 }],
         agreed: vec![3, 2],

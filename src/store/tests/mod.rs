@@ -42,6 +42,7 @@ fn open(process: &SimProcess) -> Result<(Writer, u64)> {
 
 fn bare_draft(cursor: u64) -> Draft {
     Draft {
+        format: Format::default(),
         cursor,
         notes: serde_json::Value::Null,
         body: format!("state {cursor}").into(),

@@ -1,6 +1,7 @@
 //! The mirror, over a bucket in memory.
 
 mod copies;
+mod formats;
 mod resuming;
 mod uploading;
 mod writers;
