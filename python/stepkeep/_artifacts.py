@@ -8,7 +8,10 @@ from typing import Any, Literal, TypeAlias
 
 from . import _native, _numpy, _torch
 from ._errors import Invalid
-from ._place import Place, check_text, refuse, type_name
+from ._place import Place, check_name, refuse, type_name
+
+PRIVATE = "__stepkeep__/"
+"""Starts the name of an artifact that the package keeps for itself."""
 
 _folders: dict[Path, _native.Stored] = {}
 """One handle for each folder of paths given out: a reader's goes with its last handle."""
@@ -94,24 +97,27 @@ def check(name: object, value: object) -> None:
     """Refuses what can never be an artifact, without reading it."""
     if not isinstance(name, str):
         raise Invalid(f"an artifact's name must be a str, not {name!r}")
-    check_text(name, "an artifact's name")
+    check_name(name, "an artifact's name")
     if not isinstance(value, _KINDS):
         kinds = "give bytes, a Path, a Frozen(path) or a dict of tensors"
         raise refuse(("artifacts", name), f"is a {type_name(value)}; {kinds}")
 
 
 def to_native(name: str, value: Artifact) -> _native.Artifact:
-    """It shares the caller's memory where it can."""
+    """It shares the caller's memory where it can, once no accelerator is writing to that."""
     check(name, value)
     if isinstance(value, Stored):
         return _native.Artifact.of_stored(value._handle)
     if isinstance(value, Frozen):
         return _native.Artifact.of_file(value.path, True)
     if isinstance(value, dict | Mapping):
+        _torch.synchronize()
         tensors = [(k, _raw(k, tensor, (("artifacts", name), k))) for k, tensor in value.items()]
         return _native.Artifact.of_tensors(tensors)
     if isinstance(value, os.PathLike):
         return _native.Artifact.of_file(value, False)
+    if not isinstance(value, bytes):
+        _torch.synchronize()
     view = memoryview(value)
     return _native.Artifact.of_bytes(view if view.c_contiguous and view.ndim else view.tobytes())
 
@@ -119,6 +125,16 @@ def to_native(name: str, value: Artifact) -> _native.Artifact:
 def _raw(key: object, tensor: Any, place: Place) -> _native.RawTensor:
     if not isinstance(key, str):
         raise refuse(place, "needs a str as its name")
+    check_name(key, "a tensor's name")
+    if key == "__metadata__":
+        raise refuse(place, "has a name that safetensors reserves")
+    raw = _find(tensor, place)
+    if raw.dtype == "C128":
+        raise refuse(place, "is complex128, which safetensors cannot hold; only a state can")
+    return raw
+
+
+def _find(tensor: Any, place: Place) -> _native.RawTensor:
     if (plain := _torch.plain(tensor)) is not None:
         return plain
     if _torch.is_tensor(tensor):

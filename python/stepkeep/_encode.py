@@ -1,21 +1,40 @@
 """A state, checked and reduced to the types that the native module takes."""
 
+import enum
 from collections import OrderedDict
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple, TypeAlias
 
-from . import _numpy, _registry, _torch
+from . import _generators, _numpy, _registry, _standard, _torch
 from ._errors import Invalid, warn
 from ._layout import Found, View
-from ._native import MAX_NESTING, Device, RawTensor, Record
-from ._place import Place, check_text, describe, refuse, type_name
+from ._native import Device, RawTensor, Record
+from ._place import Place, describe, refuse, type_name
+from ._walk import Walk
+
+Other: TypeAlias = Callable[[Any, Place], tuple[str, object] | None]
+"""Gives a record's name and fields for a value of a type that a state does not know, or None."""
+
+_VALUE_BYTES = 32
+"""About what the library needs for one value in memory."""
+_MAX_REPEATED_BYTES = 2 << 30
 
 
-def encode(value: object, root: str) -> Any:
+class Sample(NamedTuple):
+    """A value of a registered type."""
+
+    value: object
+    fields: object
+    place: Place
+    size: int
+
+
+def encode(value: object, root: Place, *, other: Other | None = None, warns: bool = True) -> Any:
     """Tensors in the result share the caller's memory where they can."""
-    encoder = _Encoder()
-    tree = encoder.encode(value, root, 0)
-    encoder.warn_of_overlap()
+    encoder = Encoder(other=other)
+    tree = encoder.encode(value, root)
+    if warns:
+        encoder.warn_of_overlap()
     return tree
 
 
@@ -24,28 +43,25 @@ def fits(number: int) -> bool:
     return -(2**127) <= number < 2**128
 
 
-class _Encoder:
-    def __init__(self) -> None:
-        self._open: set[int] = set()
-        self._tensors: dict[View, tuple[RawTensor, Place]] = {}
+class Encoder:
+    """Encodes one tree. Without `reads` it only checks the tensors, and leaves them out."""
 
-    def encode(self, value: Any, place: Place, depth: int) -> object:
+    def __init__(self, *, other: Other | None = None, reads: bool = True) -> None:
+        self._other, self._reads = other, reads
+        self._walk = Walk(_VALUE_BYTES, _MAX_REPEATED_BYTES)
+        self._tensors: dict[View, tuple[RawTensor, Place]] = {}
+        self._generators = 0
+        self._tensor_bytes = 0
+        self.samples: dict[type, Sample] = {}
+        """The smallest value of each registered type."""
+
+    def encode(self, value: Any, place: Place, depth: int = 0) -> Any:
         kind = type(value)
-        if value is None or kind in (bool, float, bytes):
+        if value is None or kind in (bool, float) or (kind is int and fits(value)):
             return value
-        if kind is int:
-            return value if fits(value) else Record("python.int", hex(value))
-        if kind is str:
-            return check_text(value, place)
-        if id(value) in self._open:
-            raise refuse(place, "contains itself")
-        if depth >= MAX_NESTING:
-            raise refuse(place, f"is nested more than {MAX_NESTING} deep")
-        self._open.add(id(value))
-        try:
-            return self._compound(value, place, depth + 1)
-        finally:
-            self._open.remove(id(value))
+        if kind in (str, bytes):
+            return self._walk.text(value, place)
+        return self._walk.enter(value, place, depth, self._compound)
 
     def _compound(self, value: Any, place: Place, depth: int) -> object:
         kind = type(value)
@@ -55,26 +71,60 @@ class _Encoder:
             return tuple(self._items(value, place, depth))
         if kind is dict:
             return self._entries(value, place, depth)
+        if kind is int:
+            return Record("python.int", self.encode(hex(value), place))
         if kind is set:
-            # Sorted, because the order of a set differs from one process to the next.
-            return Record("python.set", self._items(sorted(value, key=repr), place, depth + 1))
+            return Record("python.set", self._members(value, place, depth + 1))
         if kind is OrderedDict:
             # A `state_dict()` keeps the versions of its modules in an attribute.
             parts = tuple(self._entries(part, place, depth + 2) for part in (value, vars(value)))
             return Record("python.OrderedDict", parts)
-        if (registered := _registry.by_type.get(kind)) is not None:
-            try:
-                fields = registered.encode(value)
-            except Invalid as error:
-                raise refuse(place, f"cannot be saved: {error}") from None
-            return Record(registered.name, self.encode(fields, place, depth))
+        if kind in _registry.by_type:
+            return self._registered(value, place, depth)
+        if kind is frozenset:
+            return Record("python.frozenset", self._members(value, place, depth + 1))
+        other = self._other
+        if other is not None and _is_unusual_array(value) and (reduced := other(value, place)):
+            return Record(reduced[0], self.encode(reduced[1], place, depth))
         encoded = self._from_torch(value, place) or self._from_numpy(value, place)
-        if encoded is None:
-            advice = "convert it, or name its type with stepkeep.register"
-            raise refuse(place, f"is a {type_name(value)}, which a state cannot hold; {advice}")
-        return encoded
+        if encoded is not None:
+            return encoded
+        name, fields = self._reduce(value, place)
+        return Record(name, self.encode(fields, place, depth))
 
-    def _items(self, items: Iterable[object], place: Place, depth: int) -> list[object]:
+    def _reduce(self, value: Any, place: Place) -> tuple[str, object]:
+        try:
+            if (reduced := _standard.reduce(value)) is not None:
+                return reduced
+            if (reduced := _generators.reduce(value)) is not None:
+                # The walk converts an object once, so all its appearances have this number.
+                self._generators += 1
+                return reduced[0], (self._generators - 1, reduced[1])
+        except Invalid as error:
+            raise refuse(place, f"cannot be saved: {error}") from None
+        if self._other is not None and (reduced := self._other(value, place)) is not None:
+            return reduced
+        advice = "convert it, or name its type with stepkeep.register"
+        raise refuse(place, f"is a {type_name(value)}, which a state cannot hold; {advice}")
+
+    def _registered(self, value: Any, place: Place, depth: int) -> Record:
+        kind, before = type(value), self._walk.size + self._tensor_bytes
+        registered = _registry.by_type[kind]
+        try:
+            fields: Any = registered.encode(value)
+        except Invalid as error:
+            raise refuse(place, f"cannot be saved: {error}") from None
+        if type(fields) in (list, dict):
+            # An encoder may fill the same container for each value, which is then no repeat.
+            fields = fields.copy()
+        record = Record(registered.name, self.encode(fields, place, depth))
+        size = self._walk.size + self._tensor_bytes - before
+        if kind not in self.samples or size < self.samples[kind].size:
+            self.samples[kind] = Sample(value, fields, place, size)
+        return record
+
+    def _items(self, items: Collection[object], place: Place, depth: int) -> list[object]:
+        self._walk.count(len(items))
         # The state of `random` is 625 numbers, at every commit.
         return [
             item
@@ -83,14 +133,31 @@ class _Encoder:
             for i, item in enumerate(items)
         ]
 
-    def _entries(self, entries: dict[Any, Any], place: Place, depth: int) -> dict[Any, object]:
-        for key in entries:
-            if type(key) is str:
-                check_text(key, place)
-            elif type(key) not in (int, bool) or not fits(key):
-                kinds = "keys must be str, int or bool"
-                raise refuse(place, f"has the key {key!r}, a {type_name(key)}; {kinds}")
-        return {key: self.encode(item, (place, key), depth) for key, item in entries.items()}
+    def _members(self, members: Collection[object], place: Place, depth: int) -> list[object]:
+        """Sorted, because the order of a set differs from one process to the next."""
+        # Encoded first: `repr` would unfold a member that the walk refuses.
+        pairs = zip(members, self._items(members, place, depth), strict=True)
+        return [encoded for _, encoded in sorted(pairs, key=lambda pair: _sort_key(pair[0]))]
+
+    def _entries(self, entries: dict[Any, Any], place: Place, depth: int) -> object:
+        self._walk.count(2 * len(entries))
+        if all(type(key) is str or (type(key) in (int, bool) and fits(key)) for key in entries):
+            return {
+                self.encode(key, place): self.encode(item, (place, key), depth)
+                for key, item in entries.items()
+            }
+        pairs = [
+            (self._key(key, place, depth + 2), self.encode(item, (place, key), depth + 2))
+            for key, item in entries.items()
+        ]
+        return Record("python.dict", pairs)
+
+    def _key(self, key: object, place: Place, depth: int) -> object:
+        encoded = self.encode(key, f"a key of {describe(place)}", depth)
+        if not _equals_its_copy(key):
+            why = "which could not be looked up after a resume; use a name or an index"
+            raise refuse(place, f"has a {type_name(key)} as a key, {why}")
+        return encoded
 
     def _from_torch(self, value: Any, place: Place) -> object:
         if (torch := _torch.loaded()) is None:
@@ -122,7 +189,10 @@ class _Encoder:
         description = _numpy.describe_dtype(value.dtype, place)
         return Record("numpy.array", (self._tensor(_numpy.find(value, place), place), description))
 
-    def _tensor(self, found: Found, place: Place) -> RawTensor:
+    def _tensor(self, found: Found, place: Place) -> object:
+        self._tensor_bytes += found.view.dense_bytes()
+        if not self._reads:
+            return found.view
         if 0 in found.view.shape:
             # Empty tensors all have one address, and nothing to share.
             return found.raw()
@@ -141,3 +211,25 @@ class _Encoder:
                 warn(f"{pair} overlap in memory, and will be separate after a resume")
                 return
             furthest[view.device] = end, place
+
+
+def _is_unusual_array(value: Any) -> bool:
+    """Whether it is a tensor or an array of a kind that a state does not know."""
+    if _torch.is_tensor(value):
+        torch = _torch.loaded()
+        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+        return not is_plain or value.is_quantized or value.layout != torch.strided
+    return _numpy.is_array(value) and type(value) is not _numpy.loaded().ndarray
+
+
+def _sort_key(member: object) -> str:
+    return repr(sorted(map(_sort_key, member)) if type(member) is frozenset else member)
+
+
+def _equals_its_copy(key: object) -> bool:
+    if isinstance(key, tuple | frozenset):
+        return all(map(_equals_its_copy, key))
+    torch = _torch.loaded()
+    if key is None or isinstance(key, enum.Enum) or (torch and isinstance(key, torch.dtype)):
+        return True
+    return type(key).__eq__ is not object.__eq__ and not _torch.is_tensor(key)

@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from . import _native, _rng
+from . import _native, _rng, _torch
 from ._decode import decode
 from ._deferred import Deferred
-from ._encode import encode
+from ._encode import Encoder, encode
 from ._errors import Invalid, Mismatch
+from ._trial import Trials
 
 Handles: TypeAlias = list[tuple[str, _native.Stored]]
 Changes: TypeAlias = list[tuple[str, _native.Artifact | None]]
@@ -32,6 +33,7 @@ class Job:
         self._saves_rng = rng
         self._rng: dict[str, Any] | None = None
         self._ready = False
+        self._trials = Trials()
 
     def quiesce(self) -> None:
         self.deferred.quiesce()
@@ -54,10 +56,22 @@ class Job:
             raise Invalid("call run.start() just before the first step of a loop that you drive")
         self._rng = None
 
-    def _pack(self, state: object, extras: dict[str, Any]) -> object:
-        tree = encode(state, "state")
+    def check_state(self, state: object) -> None:
+        """Refuses a state that a commit would refuse. It copies only what a decoder is tried on."""
+        self._encode(state, Encoder(reads=False))
+
+    def _encode(self, state: object, encoder: Encoder) -> object:
+        tree = encoder.encode(state, "state")
         if isinstance(tree, dict) and _OURS in tree:
             raise Invalid(f"the key {_OURS!r} of a state is stepkeep's own")
+        self._trials.run(encoder.samples.values())
+        return tree
+
+    def _pack(self, state: object, extras: dict[str, Any]) -> object:
+        _torch.synchronize()
+        encoder = Encoder()
+        tree = self._encode(state, encoder)
+        encoder.warn_of_overlap()
         if self._saves_rng:
             extras["rng"] = encode(_rng.capture(), "the random state")
         if not extras:

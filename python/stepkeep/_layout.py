@@ -1,9 +1,12 @@
 """How a strided array lies in memory, for NumPy and torch alike."""
 
+import math
+import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ._native import RawTensor
+from ._place import Place, refuse
 
 
 class View(NamedTuple):
@@ -22,6 +25,16 @@ class View(NamedTuple):
         spans = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
         below, above = sum(s for s in spans if s < 0), sum(s for s in spans if s > 0)
         return self.address + below, self.address + above + self.itemsize
+
+    def dense_bytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def check_size(self, place: Place) -> None:
+        """Refuses an expanded view whose dense copy could never be made."""
+        size = self.dense_bytes()
+        if 0 in self.strides and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            why = f"is expanded to {size} bytes, more than this machine's memory"
+            raise refuse(place, f"{why}; give it as it was before it was expanded")
 
 
 class Found(NamedTuple):

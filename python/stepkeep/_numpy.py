@@ -70,6 +70,7 @@ def find(array: Any, place: Place) -> Found:
         raise refuse(place, f"is a {type_name(array)}; give its data as a plain array")
     address = array.__array_interface__["data"][0]
     view = View("cpu", address, str(array.dtype), array.shape, array.strides, array.itemsize)
+    view.check_size(place)
 
     def raw() -> RawTensor:
         dtype, shape = _DTYPES.get(array.dtype.str, ""), list(array.shape)

@@ -8,6 +8,8 @@ from ._errors import Invalid
 # A root's name, or a parent and a key. It becomes text only if something goes wrong.
 Place: TypeAlias = "str | tuple[Place, object]"
 
+_NAME_BYTES = 4096
+
 
 def describe(place: Place) -> str:
     """For example `state["cache"][3]`."""
@@ -34,3 +36,9 @@ def check_text(text: str, place: Place) -> str:
     except UnicodeEncodeError:
         raise refuse(place, "has text that is not valid Unicode") from None
     return text
+
+
+def check_name(name: str, what: str) -> None:
+    """`what` reads like "an artifact's name"."""
+    if (size := len(check_text(name, what).encode())) > _NAME_BYTES:
+        raise refuse(what, f"has {size} bytes, above the limit of {_NAME_BYTES}: {name[:40]!r}…")

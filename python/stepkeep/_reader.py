@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Mapping
-from functools import cached_property
 from types import MappingProxyType
 from typing import Any
 
-from . import _artifacts, _native
+from . import _artifacts, _native, _registry
 from ._artifacts import Stored
 from ._decode import Decoder
 from ._job import split
@@ -23,14 +22,25 @@ class Snapshot:
         self.steps: tuple[Step, ...] = tuple(Step(*row) for row in loaded.steps)
         self.finished: bool = self.cursor == len(self.steps)
         self.identity: dict[str, Any] = loaded.identity
-        self.artifacts: Mapping[str, Stored] = MappingProxyType(_artifacts.wrap(loaded.artifacts))
+        public = (row for row in loaded.artifacts if not row[0].startswith(_artifacts.PRIVATE))
+        self.artifacts: Mapping[str, Stored] = MappingProxyType(_artifacts.wrap(public))
         self._tree, _ = split(loaded.state)
-        self._decoder = Decoder(device)
+        self._decoder = Decoder(device, partial=True)
+        self._state: Any = None
+        self._decoded_with: dict[str, _registry.Registered] | None = None
 
-    @cached_property
+    @property
     def state(self) -> Any:
-        """The continuation. It is converted at first use, so only this needs its types."""
-        return self._decoder.decode(self._tree, "state")
+        """The continuation. A value whose type is not registered raises where it is used."""
+        may_gain = self._decoder.missing and self._decoded_with != _registry.by_name
+        if self._decoded_with is None or may_gain:
+            self._decoder.missing.clear()
+            self.state = self._decoder.decode(self._tree, "state")
+        return self._state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._state, self._decoded_with = state, dict(_registry.by_name)
 
     def __repr__(self) -> str:
         return f"<Snapshot: {self.cursor} of {len(self.steps)} steps>"

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from ._errors import Invalid
+from ._place import check_name
 
 T = TypeVar("T")
 
@@ -17,6 +18,8 @@ class Registered(NamedTuple):
     name: str
     encode: Callable[[Any], object]
     decode: Callable[[Any], object]
+    only_assigns: bool = False
+    """Whether `decode` is known to keep its fields without looking at them."""
 
 
 by_type: dict[type, Registered] = {}
@@ -33,10 +36,12 @@ def register(
 
     `name` is stored in place of any code, so keep it when the class is renamed. `encode` turns
     an instance into something that a state can hold, and `decode` turns that back. Dataclasses,
-    named tuples and enums need neither. Returns `cls`.
+    named tuples and enums need neither. A run tries `decode` once, on a copy, so it must change
+    nothing else. Returns `cls`.
     """
     if not (isinstance(cls, type) and isinstance(name, str) and name):
         raise Invalid("register takes a class, and then a name")
+    check_name(name, "a type's name")
     if name.startswith(_RESERVED):
         raise Invalid(f"the name {name!r} is reserved, as are all that begin with {_RESERVED}")
     # A class that is defined again, as in a notebook, may take its own name over.
@@ -53,11 +58,11 @@ def register(
     return cls
 
 
-def _default_codec(cls: Any) -> tuple[Callable[[Any], object], Callable[[Any], object]]:
+def _default_codec(cls: Any) -> tuple[Callable[[Any], object], Callable[[Any], object], bool]:
     if issubclass(cls, enum.Enum):
-        return (lambda member: member.value), cls
+        return (lambda member: member.value), cls, False
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-        return (lambda value: value._asdict()), lambda fields: cls(**fields)
+        return (lambda value: value._asdict()), (lambda fields: cls(**fields)), False
     if not dataclasses.is_dataclass(cls):
         raise Invalid(f"{cls.__qualname__} is no dataclass, so it needs encode and decode")
     names = [field.name for field in dataclasses.fields(cls)]
@@ -77,4 +82,4 @@ def _default_codec(cls: Any) -> tuple[Callable[[Any], object], Callable[[Any], o
             object.__setattr__(value, name, field)
         return value
 
-    return encode, decode
+    return encode, decode, True

@@ -15,8 +15,9 @@ def capture() -> dict[str, Any]:
         states["numpy"] = numpy_random.get_state(legacy=False)
     if (torch := _torch.loaded()) is not None:
         states["torch"] = torch.get_rng_state()
-        if torch.cuda.is_initialized():
-            states["cuda"] = torch.cuda.get_rng_state_all()
+        for kind in _torch.accelerators():
+            backend = getattr(torch, kind)
+            states[kind] = backend.get_rng_state() if kind == "mps" else backend.get_rng_state_all()
     return states
 
 
@@ -37,12 +38,14 @@ def _restore(name: str, state: Any) -> None:
         _numpy.require().random.set_state(state)
     elif name == "torch":
         _torch.require().set_rng_state(state)
-    elif name == "cuda":
-        cuda = _torch.require().cuda
-        if cuda.device_count() != len(state):
-            raise Error(f"it is for {len(state)} GPUs, and {cuda.device_count()} are visible")
+    elif name in ("cuda", "xpu"):
+        backend = getattr(_torch.require(), name)
+        if backend.device_count() != len(state):
+            raise Error(f"it is for {len(state)} GPUs, and {backend.device_count()} are visible")
         # Now, or torch would put it off and let a seed from the set-up code win.
-        cuda.init()
-        cuda.set_rng_state_all(state)
+        backend.init()
+        backend.set_rng_state_all(state)
+    elif name == "mps":
+        _torch.require().mps.set_rng_state(state)
     else:
         raise Error("this release does not know that generator")

@@ -55,6 +55,33 @@ def uses_cuda() -> bool:
     return bool(torch and torch.cuda.is_initialized() and not torch.version.hip)
 
 
+def accelerators() -> list[str]:
+    """The kinds of device that this process has initialised, by their names in `torch`."""
+    if (torch := loaded()) is None:
+        return []
+    kinds = [kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_initialized()]
+    # MPS does not say whether it is in use, but its memory does.
+    has_mps = torch.backends.mps.is_available() and not torch.mps._is_in_bad_fork()
+    return [*kinds, "mps"] if has_mps and torch.mps.driver_allocated_memory() else kinds
+
+
+def synchronize() -> None:
+    """Waits for every stream of every device that this process has used.
+
+    A copy to the host waits only for the current stream, and host memory may itself be the target
+    of a `non_blocking` copy. Waiting on an unused GPU would create a context there.
+    """
+    torch = loaded()
+    for kind in accelerators():
+        if kind == "mps":
+            torch.mps.synchronize()
+            continue
+        backend = getattr(torch, kind)
+        is_used = torch._C._cuda_hasPrimaryContext if kind == "cuda" else backend.memory_reserved
+        for index in filter(is_used, range(backend.device_count())):
+            backend.synchronize(index)
+
+
 def is_tensor(value: object) -> bool:
     torch = loaded()
     return torch is not None and isinstance(value, torch.Tensor)
@@ -124,13 +151,15 @@ def find(tensor: Any, place: Place) -> Found:
     size, device = tensor.element_size(), str(tensor.device)
     strides = tuple(stride * size for stride in tensor.stride())
     view = View(device, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, size)
+    view.check_size(place)
 
     def raw() -> RawTensor:
         # With one dimension, there is no order in memory to keep.
         if tensor.dim() < 2 and (found := plain(tensor)) is not None:
             return found
         dimensions = list(range(tensor.dim())) if dtype == "F4" else order(tensor)
-        dense = tensor.permute(dimensions)
+        # As bytes, for the reason that `build` gives.
+        dense = tensor.view(torch.uint8) if dtype == "F4" else tensor.permute(dimensions)
         if device == "cpu":
             dense = dense.contiguous()
         else:
@@ -152,15 +181,18 @@ def build(raw: RawTensor, device: object = None) -> Any:
         raise Error(f"torch {torch.__version__} has no dtype for {raw.dtype}")
     if raw.dtype == "F4":
         shape[-1] //= 2
+    # Under deterministic algorithms torch fills each new tensor, which it cannot do for FP4.
+    carrier = torch.uint8 if raw.dtype == "F4" else dtype
     # Out of inference mode, so that it can be changed in place wherever the loop goes on.
     with torch.inference_mode(False):
         tensor = torch.empty_strided(
-            shape, dense_strides(shape, raw.order), dtype=dtype, device="cpu"
+            shape, dense_strides(shape, raw.order), dtype=carrier, device="cpu"
         )
         raw.move_into(_memory(tensor))
         target = raw.device if device is None else device
         try:
-            return tensor.to(target)
+            tensor = tensor.to(target)
+            return tensor if carrier is dtype else tensor.view(dtype)
         except (AssertionError, RuntimeError) as error:
             raise Error(f"cannot restore a tensor to {target}: {error}") from error
 

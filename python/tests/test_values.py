@@ -217,7 +217,7 @@ def test_renamed_field_and_unregistered_type_name_their_place(resumed, root):
     del stepkeep._registry.by_name["test.Changing"]
     snapshot = stepkeep.load(root)
     with pytest.raises(stepkeep.Error, match=r"no type is registered as 'test\.Changing'"):
-        snapshot.state  # noqa: B018
+        snapshot.state["items"][0].before  # noqa: B018
 
 
 def test_bad_registrations_are_refused():
@@ -254,14 +254,14 @@ def with_attribute():
 
 REFUSED = {
     "which a state cannot hold": object,
-    "collections.defaultdict": defaultdict,
+    "factory must be a built-in type": lambda: defaultdict(lambda: 1),
     "contains itself": cycle,
     "nested more than 128": deep,
     "meta tensor": lambda: torch.empty(2, device="meta"),
     "sparse": lambda: torch.eye(2).to_sparse(),
     "array of object": lambda: np.array([{}]),
     "MaskedArray": lambda: np.ma.array([1]),
-    "keys must be str, int or bool": lambda: {(1, 2): 3},
+    "torch.Tensor as a key": lambda: {torch.ones(1): 3},
     "not valid Unicode": lambda: "\ud800",
     "forgotten": with_attribute,
 }
