@@ -44,17 +44,23 @@ impl Memory {
 /// Each limit from a group up, with the room under it, given a line of `/proc/self/cgroup`.
 fn limits(system: &Path, line: &str) -> Option<Vec<(u64, u64)>> {
     let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-    // Page cache is not counted as used: the kernel gives it up before it kills.
+    // Page cache is not counted as used: the kernel gives it up before it kills. It cannot give up
+    // `shmem`, which has pinned memory and `/dev/shm`.
     let (mount, limit, used) = match controllers {
-        "" => ("sys/fs/cgroup", "memory.max", "anon"),
-        "memory" => ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"),
+        "" => ("sys/fs/cgroup", "memory.max", ["anon", "shmem"]),
+        "memory" => (
+            "sys/fs/cgroup/memory",
+            "memory.limit_in_bytes",
+            ["total_rss", "total_shmem"],
+        ),
         _ => return None,
     };
     let read = |group: &Path| {
         let folder = system.join(mount).join(group);
         let limit: u64 = text(&folder.join(limit)).trim().parse().ok()?;
-        let used = field(&text(&folder.join("memory.stat")), used).unwrap_or(0);
-        Some((limit, limit.saturating_sub(used)))
+        let stat = text(&folder.join("memory.stat"));
+        let used = used.iter().filter_map(|key| field(&stat, key));
+        Some((limit, used.fold(limit, u64::saturating_sub)))
     };
     let groups = Path::new(group.trim_start_matches('/')).ancestors();
     Some(groups.filter_map(read).collect())
@@ -125,6 +131,30 @@ mod tests {
             available: Some(4000),
         };
         assert_eq!(read(&files), expected);
+    }
+
+    #[test]
+    fn shared_and_pinned_memory_count_as_used() {
+        let version_2 = [
+            ("proc/self/cgroup", "0::/\n"),
+            ("sys/fs/cgroup/memory.max", "5000\n"),
+            (
+                "sys/fs/cgroup/memory.stat",
+                "anon 1000\nfile 3500\nshmem 3000\n",
+            ),
+        ];
+        let version_1 = [
+            ("proc/self/cgroup", "4:memory:/\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n"),
+            (
+                "sys/fs/cgroup/memory/memory.stat",
+                "shmem 1\ntotal_rss 1000\ntotal_shmem 3000\n",
+            ),
+        ];
+        assert_eq!(
+            [available(&version_2), available(&version_1)],
+            [Some(1000); 2]
+        );
     }
 
     #[test]

@@ -41,12 +41,19 @@ pub(super) fn of(readings: &[Reading]) -> Vec<Graph> {
             r.memory_limit.or(r.machine_memory),
         ])
     }
+    /// Over the GPUs that answer: one under MIG gives no load, and one out of reach nothing.
     fn over_gpus(r: &Reading, each: fn(&GpuReading) -> Levels) -> Levels {
-        let gpus = r.gpus.as_ref().filter(|gpus| !gpus.is_empty());
-        [0, 1, 2].map(|level| gpus?.iter().map(|gpu| each(gpu)[level]).sum())
+        let values = |level: usize| r.gpus.iter().flatten().map(move |gpu| each(gpu)[level]);
+        let [ours, all, most] = [0, 1, 2].map(|level| values(level).flatten().reduce(|a, b| a + b));
+        // If we use none of those, our work may be on one that does not say.
+        let is_known = |sum: &f64| *sum > 0.0 || values(0).all(|value| value.is_some());
+        [ours.filter(is_known), all, most]
     }
     fn gpu_load(r: &Reading) -> Levels {
-        let sums = over_gpus(r, |gpu| [gpu.load, gpu.total_load, Some(1.0)]);
+        let sums = over_gpus(r, |gpu| match gpu.total_load {
+            Some(all) => [gpu.load, Some(all), Some(1.0)],
+            None => [None; 3],
+        });
         sums.map(|sum| Some(100.0 * sum? / sums[2]?))
     }
     let graph = |name, unit: fn(f64) -> String, levels: fn(&Reading) -> Levels| {
@@ -156,5 +163,40 @@ impl Graph {
                 };
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn titles(gpus: &[GpuReading]) -> Vec<String> {
+        let reading = Reading {
+            gpus: Some(gpus.into()),
+            ..Reading::default()
+        };
+        let title = |graph: &Graph| graph.title().to_string().trim().to_owned();
+        of(&[reading]).iter().map(title).collect()
+    }
+
+    #[test]
+    fn gpu_that_does_not_answer_is_left_out_of_the_sums() {
+        let plain = |load| GpuReading {
+            load: Some(load),
+            total_load: Some(0.75),
+            ..GpuReading::default()
+        };
+        let under_mig = GpuReading {
+            load: Some(0.0),
+            ..GpuReading::default()
+        };
+        assert_eq!(
+            titles(&[plain(0.25), under_mig, GpuReading::default()]),
+            ["GPU load: ours 25%, all 75% of 100%"]
+        );
+        assert_eq!(
+            titles(&[plain(0.0), GpuReading::default()]),
+            ["GPU load: ours ?, all 75% of 100%"]
+        );
     }
 }
