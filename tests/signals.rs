@@ -107,3 +107,59 @@ fn second_ctrl_c_ends_the_program_at_once() {
     assert_eq!((worker.hear().unwrap(), worker.hear()), ("1".into(), None));
     assert_eq!(worker.child.wait().unwrap().signal(), Some(libc::SIGINT));
 }
+
+fn listening() -> stepkeep::Looper<'static, ()> {
+    let looper = stepkeep::Looper::new(stepkeep::Plan::new([]).unwrap());
+    looper.stop_on_signals([Signal::Term]).unwrap()
+}
+
+/// Runs `body` in a worker, which must then be alive, and die of the next `SIGTERM`.
+fn leaves_sigterm_deadly(body: fn()) {
+    if worker_root().is_some() {
+        body();
+        say("alive");
+        return raise(libc::SIGTERM);
+    }
+    let mut worker = Worker::start("unused".as_ref());
+    assert_eq!(worker.hear().unwrap(), "alive");
+    assert_eq!(worker.child.wait().unwrap().signal(), Some(libc::SIGTERM));
+}
+
+#[test]
+fn runs_that_overlap_may_end_in_the_order_they_began() {
+    leaves_sigterm_deadly(|| {
+        let (first, second) = (listening(), listening());
+        drop(first);
+        raise(libc::SIGTERM);
+        assert!(second.stop_handle().requested().is_some());
+    });
+}
+
+#[test]
+fn handler_that_the_program_puts_back_after_the_run_swallows_nothing() {
+    leaves_sigterm_deadly(|| {
+        let run = listening();
+        let saved = set_handler(libc::SIGTERM, libc::SIG_IGN);
+        drop(run);
+        set_handler(libc::SIGTERM, saved);
+    });
+}
+
+#[test]
+#[cfg(feature = "cli")]
+fn later_run_hears_its_signal_past_a_handler_that_calls_ours() {
+    leaves_sigterm_deadly(|| {
+        let first = listening();
+        // This crate's handler calls the one that it found.
+        let mut heard = signal_hook::iterator::Signals::new([libc::SIGTERM]).unwrap();
+        drop(first);
+        let second = listening();
+        raise(libc::SIGTERM);
+        assert!(second.stop_handle().requested().is_some());
+        assert_eq!(heard.pending().count(), 1);
+        drop(second);
+        raise(libc::SIGTERM);
+        assert_eq!(heard.pending().count(), 1);
+        set_handler(libc::SIGTERM, libc::SIG_DFL);
+    });
+}

@@ -55,6 +55,10 @@ struct Slot {
     pid: AtomicU32,
     previous: AtomicUsize,
     previous_takes_info: AtomicBool,
+    /// Whether any run listens. The program may keep our handler, or put it back, after the last.
+    listening: AtomicBool,
+    /// The thread that is calling `previous`, which may in turn call us as its own previous one.
+    passing_on: AtomicUsize,
 }
 
 static SLOTS: [Slot; NUMBERS.len()] = [const {
@@ -64,6 +68,8 @@ static SLOTS: [Slot; NUMBERS.len()] = [const {
         pid: AtomicU32::new(0),
         previous: AtomicUsize::new(0),
         previous_takes_info: AtomicBool::new(false),
+        listening: AtomicBool::new(false),
+        passing_on: AtomicUsize::new(0),
     }
 }; NUMBERS.len()];
 
@@ -92,12 +98,12 @@ impl Watch {
         slot.at_start.store(received, SeqCst);
         slot.pid.store(std::process::id(), SeqCst);
         self.0[index].store(received + 1, SeqCst);
+        // Also for a second run: the program may have installed another handler since the first.
+        let failed = |cause| Error::system(format!("handle {signal:?}"), cause);
+        let found = install(index).map_err(failed)?;
         installed[index] = Some(match installed[index] {
-            Some((runs, previous)) => (runs + 1, previous),
-            None => {
-                let failed = |cause| Error::system(format!("handle {signal:?}"), cause);
-                (1, install(index).map_err(failed)?)
-            }
+            Some((runs, previous)) if found.sa_sigaction == ours() => (runs + 1, previous),
+            earlier => (earlier.map_or(1, |(runs, _)| runs + 1), found),
         });
         Ok(Handler(index))
     }
@@ -117,6 +123,7 @@ impl Drop for Handler {
                 if exchange(number, None).is_ok_and(|now| now.sa_sigaction == ours()) {
                     let _ = exchange(number, Some(&previous));
                 }
+                SLOTS[self.0].listening.store(false, SeqCst);
                 None
             }
             None => None,
@@ -141,6 +148,7 @@ fn install(index: usize) -> io::Result<libc::sigaction> {
     action.sa_sigaction = ours();
     // SA_RESTART: the step's own system calls must not fail because a stop was asked for.
     action.sa_flags = libc::SA_SIGINFO | libc::SA_RESTART | libc::SA_ONSTACK;
+    slot.listening.store(true, SeqCst);
     exchange(number, Some(&action))
 }
 
@@ -163,22 +171,36 @@ extern "C" fn handle(number: c_int, info: *mut libc::siginfo_t, context: *mut c_
     let Some((_, slot)) = NUMBERS.iter().zip(&SLOTS).find(|(n, _)| **n == number) else {
         return;
     };
+    // SAFETY: it is async-signal-safe, and cannot fail.
+    let thread = unsafe { libc::pthread_self() } as usize;
+    if slot.passing_on.load(SeqCst) == thread {
+        return;
+    }
     let repeated = slot.received.fetch_add(1, SeqCst) > slot.at_start.load(SeqCst);
-    // A forked child has no run to stop, and a second Ctrl-C means now.
-    let now = slot.pid.load(SeqCst) != std::process::id() || (repeated && number == libc::SIGINT);
+    let previous = slot.previous.load(SeqCst);
+    let current = exchange(number, None).map_or(ours(), |action| action.sa_sigaction);
+    let listening = slot.listening.load(SeqCst);
+    // With no run left, or in a forked child, there is none to stop. A second Ctrl-C means now.
+    let now = (!listening && current == ours())
+        || slot.pid.load(SeqCst) != std::process::id()
+        || (listening && repeated && number == libc::SIGINT);
+    slot.passing_on.store(thread, SeqCst);
     // SAFETY: `signal` and `raise` are async-signal-safe. Any other value of `previous` is the
     // address of a handler that was installed for this signal, of the type that its flag says.
     unsafe {
-        match slot.previous.load(SeqCst) {
+        match previous {
             libc::SIG_DFL if now => {
                 libc::signal(number, libc::SIG_DFL);
                 libc::raise(number);
             }
             libc::SIG_DFL | libc::SIG_IGN => {}
-            previous if slot.previous_takes_info.load(SeqCst) => {
+            // It has the signal already, and has passed it on to us.
+            _ if previous == current => {}
+            _ if slot.previous_takes_info.load(SeqCst) => {
                 std::mem::transmute::<usize, InfoHandler>(previous)(number, info, context);
             }
-            previous => std::mem::transmute::<usize, extern "C" fn(c_int)>(previous)(number),
+            _ => std::mem::transmute::<usize, extern "C" fn(c_int)>(previous)(number),
         }
     }
+    let _ = slot.passing_on.compare_exchange(thread, 0, SeqCst, SeqCst);
 }
