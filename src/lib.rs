@@ -30,6 +30,7 @@ pub mod limits;
 mod looper;
 mod mirror;
 pub mod operate;
+mod paths;
 pub mod state;
 mod store;
 mod sync;

@@ -6,13 +6,16 @@
 #![cfg(all(target_os = "linux", feature = "cuda"))]
 #![allow(clippy::panic, clippy::unwrap_used)]
 
+mod common;
+
 use std::path::Path;
 use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fs};
 
-use stepkeep::Error;
 use stepkeep::devices::{Gpu, Topology};
 use stepkeep::state::Device;
+use stepkeep::{Config, Error, Outcome};
 
 const IN_CHILD: &str = "STEPKEEP_TEST_STAND_IN_DRIVERS";
 
@@ -213,5 +216,61 @@ on_machine! {
         let root = tempfile::tempdir().unwrap();
         let checkpoint = stepkeep::Checkpoint::open(stepkeep::Config::new(root.path())).unwrap();
         assert_eq!(checkpoint.handle().sampler().now().gpus, None);
+    }
+}
+
+/// Does the first of two steps on a described GPU, and resumes as a job that cannot name its own.
+fn resume_from(stored: Gpu, mut step: impl FnMut(&AtomicBool)) -> stepkeep::Result<Outcome> {
+    static IN_USE: AtomicBool = AtomicBool::new(false);
+    let (root, job) = (tempfile::tempdir().unwrap(), &mut common::Chain::new());
+    let config = Config::new(root.path()).watch(false);
+    let described = config.clone().devices(Topology::new().with_gpu(stored));
+    let first = common::looper(described, 2).unwrap();
+    first.stop_handle().request(stepkeep::StopReason::Caller);
+    first.run(job, common::Chain::step).unwrap();
+    let config = config.record_gpus_when(|| IN_USE.load(Ordering::SeqCst));
+    common::looper(config, 2)?.run(job, |_, _| {
+        step(&IN_USE);
+        Ok(())
+    })
+}
+
+const ONE_GPU: Machine = Machine {
+    visible: "0",
+    ..HEALTHY
+};
+
+on_machine! {
+    resume_checks_the_gpus_without_loading_the_driver_here: ONE_GPU => {
+        assert!(resume_from(gpu(0, "0a"), |_| {}).unwrap().is_finished());
+        assert!(!fs::read_to_string("/proc/self/maps").unwrap().contains("libcuda"));
+    }
+
+    resume_on_another_gpu_is_refused_before_any_step: ONE_GPU => {
+        let refused = resume_from(gpu(0, "b0"), |_| panic!("a step ran"));
+        assert!(matches!(refused, Err(Error::Mismatch { .. })), "{refused:?}");
+    }
+
+    gpus_that_the_job_picks_after_the_resume_are_checked_too:
+    Machine { loads: &["cuda", "nvml", "cuda", "nvml"], ..ONE_GPU } => {
+        let refused = resume_from(gpu(0, "0a"), |in_use| {
+            // SAFETY: no other thread of this process uses the environment now.
+            #[allow(unsafe_code)]
+            unsafe { env::set_var("CUDA_VISIBLE_DEVICES", "1") };
+            in_use.store(true, Ordering::SeqCst);
+        });
+        assert!(matches!(refused, Err(Error::Mismatch { .. })), "{refused:?}");
+    }
+
+    resume_reports_a_driver_that_fails:
+    Machine { faults: &["INIT_ERROR=803"], loads: &["cuda", "cuda"], ..ONE_GPU } => {
+        let error = resume_from(gpu(0, "0a"), |_| {}).unwrap_err();
+        assert!(matches!(error, Error::Device { .. }) && error.to_string().contains("(803)"));
+    }
+
+    resume_with_no_driver_says_so: Machine { without: "cuda", loads: &[], ..ONE_GPU } => {
+        let error = resume_from(gpu(0, "0a"), |_| {}).unwrap_err();
+        assert!(matches!(error, Error::Mismatch { .. }));
+        assert!(error.to_string().contains("cannot load the CUDA driver"), "{error}");
     }
 }

@@ -53,12 +53,24 @@ impl Admission<'_> {
             advice,
         ) = self.compare(place, &stored);
         let config = &mut *self.config;
-        match config.look_for_gpus(!devices.gpus().is_empty()) {
-            // No driver here: the comparison then says which GPUs are missing.
-            Err(Error::Device { .. }) if !devices.gpus().is_empty() => {}
-            looked => looked?,
+        let no_driver = match config.look_for_gpus(!devices.gpus().is_empty()) {
+            Ok(()) => None,
+            // On a machine with no driver, the comparison says which GPUs are missing.
+            Err(error) if !devices.gpus().is_empty() && !devices::has_driver() => Some(error),
+            // A driver that fails may work later, and says nothing of whose root this is.
+            Err(error) if refused.is_empty() => return Err(error),
+            Err(_) => {
+                return Err(Error::Mismatch {
+                    differences: refused,
+                    advice,
+                });
+            }
+        };
+        let mut compared = devices::compare(&devices, &config.devices, config.device_check);
+        if let (Err(Error::Mismatch { advice, .. }), Some(why)) = (&mut compared, no_driver) {
+            *advice = why.to_string();
         }
-        match devices::compare(&devices, &config.devices, config.device_check) {
+        match compared {
             Ok(same_gpus) if refused.is_empty() => {
                 return Ok(Accepted {
                     devices,

@@ -1,7 +1,7 @@
 //! The settings of a checkpoint.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -12,6 +12,7 @@ use super::group::{Group, SharedGroup};
 use super::options::{Interval, OnCommitError, Resume};
 use crate::devices::{DeviceCheck, Topology};
 use crate::mirror::{Address, Store};
+use crate::paths::Given;
 use crate::store::Retention;
 use crate::{Error, Result};
 
@@ -20,7 +21,7 @@ use crate::{Error, Result};
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Config {
-    pub(super) root: PathBuf,
+    root: Given,
     pub(super) resume: Resume,
     pub(super) interval: Interval,
     pub(super) retention: Retention,
@@ -43,7 +44,11 @@ pub struct Config {
     /// Stands in for the server.
     #[cfg(test)]
     pub(crate) bucket: Option<Arc<dyn crate::mirror::Bucket>>,
+    #[cfg(feature = "cuda")]
     gpus_in_use: Option<Probe>,
+    /// Whether the GPUs among the devices are those that a child process saw.
+    #[cfg(feature = "cuda")]
+    gpus_from_child: bool,
 }
 
 /// As it was given.
@@ -60,9 +65,11 @@ impl fmt::Debug for Url {
     }
 }
 
+#[cfg(feature = "cuda")]
 #[derive(Clone)]
 struct Probe(Arc<dyn Fn() -> bool + Send + Sync>);
 
+#[cfg(feature = "cuda")]
 impl fmt::Debug for Probe {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("Probe")
@@ -71,9 +78,12 @@ impl fmt::Debug for Probe {
 
 impl Config {
     /// The defaults, for the folder `root`. It is created if need be, and may hold other files.
+    ///
+    /// A relative path is fixed now, and a leading `~` or `~user` is expanded. A URL is refused
+    /// when the checkpoint opens; see [`Config::mirror`].
     pub fn new(root: impl Into<PathBuf>) -> Self {
         Self {
-            root: root.into(),
+            root: Given::root(&root.into()),
             resume: Resume::default(),
             interval: Interval::default(),
             retention: Retention::default(),
@@ -95,8 +105,16 @@ impl Config {
             group: None,
             #[cfg(test)]
             bucket: None,
+            #[cfg(feature = "cuda")]
             gpus_in_use: None,
+            #[cfg(feature = "cuda")]
+            gpus_from_child: false,
         }
+    }
+
+    /// The root's folder, as an absolute path.
+    pub fn root(&self) -> &Path {
+        &self.root.path
     }
 
     /// Whether to resume. The default is [`Resume::Auto`].
@@ -148,7 +166,8 @@ impl Config {
 
     /// For a job that cannot name its devices: records the visible GPUs from the first commit
     /// at which `in_use` returns true, and compares them on resume. Until then, and unless the
-    /// checkpoint has GPUs, no GPU library is loaded.
+    /// checkpoint has GPUs, no GPU library is loaded. A resume that comes before `in_use` asks the
+    /// driver in a forked child, so that this process can still fork children that use CUDA.
     #[cfg(feature = "cuda")]
     pub fn record_gpus_when(mut self, in_use: impl Fn() -> bool + Send + Sync + 'static) -> Self {
         self.gpus_in_use = Some(Probe(Arc::new(in_use)));
@@ -263,22 +282,32 @@ impl Config {
     }
 
     /// Adds the visible GPUs to the devices, once the job or the checkpoint uses any.
+    #[cfg(feature = "cuda")]
     pub(super) fn look_for_gpus(&mut self, stored_has_gpus: bool) -> Result<()> {
-        if self
-            .gpus_in_use
-            .as_ref()
-            .is_some_and(|Probe(in_use)| stored_has_gpus || in_use())
-        {
-            #[cfg(feature = "cuda")]
-            {
-                self.devices = self.devices.clone().discover()?;
+        let Some(Probe(in_use)) = &self.gpus_in_use else {
+            return Ok(());
+        };
+        if in_use() {
+            let devices = self.devices.clone().discover()?;
+            if self.gpus_from_child {
+                // The job may have set `CUDA_VISIBLE_DEVICES` since the resume was checked.
+                crate::devices::compare(&self.devices, &devices, self.device_check)?;
             }
-            self.gpus_in_use = None;
+            (self.devices, self.gpus_in_use) = (devices, None);
+        } else if stored_has_gpus && !self.gpus_from_child {
+            self.devices = self.devices.clone().discover_in_child()?;
+            self.gpus_from_child = true;
         }
         Ok(())
     }
 
+    #[cfg(not(feature = "cuda"))]
+    pub(super) fn look_for_gpus(&mut self, _: bool) -> Result<()> {
+        Ok(())
+    }
+
     pub(super) fn validate(&self) -> Result<()> {
+        self.root.check()?;
         let Retention {
             keep_last,
             keep_every,

@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::error::IoContext;
+use crate::paths::Given;
 use crate::store::{Digest, Env, Hashers};
 use crate::{Error, Result};
 
@@ -26,7 +27,7 @@ pub fn fingerprint(path: impl AsRef<Path>) -> Result<Digest> {
         env,
         above: Vec::new(),
     };
-    walk.digest(path.as_ref())
+    walk.digest(Given::file(path.as_ref()).warn())
 }
 
 struct Walk {

@@ -25,7 +25,7 @@ pub(super) fn open(config: &mut Config, mut env: Env) -> Result<(Writer, Links)>
     }
     // Looked at first, so that a mistyped path is not created.
     let look = config.validate().and_then(|()| {
-        let root = Root::new(&config.root, env.clone())?.member(rank)?;
+        let root = Root::new(config.root(), env.clone())?.member(rank)?;
         let mirror = config
             .connect()?
             .map(|store| Mirror::open_for(&store, rank))
@@ -57,7 +57,7 @@ pub(super) fn nothing_to_resume(config: &Config) -> Error {
         .map_or("", |_| ", nor does its mirror");
     Error::not_found(format!(
         "{} holds no checkpoint{nor}, and resume is `required`",
-        config.root.display()
+        config.root().display()
     ))
 }
 

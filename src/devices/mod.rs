@@ -16,6 +16,8 @@
 //! ```
 
 mod check;
+#[cfg(feature = "cuda")]
+mod child;
 mod comparison;
 #[cfg(feature = "cuda")]
 mod discovery;
@@ -28,3 +30,11 @@ pub use check::DeviceCheck;
 pub(crate) use comparison::compare;
 pub use gpu::Gpu;
 pub use topology::Topology;
+
+/// Whether the CUDA driver can be loaded. It is not initialised.
+pub(crate) fn has_driver() -> bool {
+    #[cfg(feature = "cuda")]
+    return driver::Driver::load().is_ok();
+    #[cfg(not(feature = "cuda"))]
+    false
+}

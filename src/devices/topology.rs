@@ -74,6 +74,18 @@ impl Topology {
         Ok(self)
     }
 
+    /// Discovers the GPUs without initialising the driver in this process. If that fails, it is
+    /// done here after all, which also names the error.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn discover_in_child(mut self) -> Result<Self> {
+        let Some(gpus) = super::child::visible_gpus() else {
+            return self.discover();
+        };
+        self.gpus = gpus;
+        self.validate()?;
+        Ok(self)
+    }
+
     /// Discovers the GPUs only if a pool names a CUDA device, so that a run on the CPU loads no
     /// GPU library.
     ///

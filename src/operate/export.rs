@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::target::{Target, publish};
 use super::{read_steadily, root_at};
 use crate::error::IoContext;
+use crate::paths::Given;
 use crate::{Error, Result};
 
 /// How to [`export`]. By default: a finished run, to a folder, replacing nothing.
@@ -65,10 +66,14 @@ pub fn export(
     out: impl AsRef<Path>,
     options: &ExportOptions,
 ) -> Result<Export> {
-    let (path, out) = (root.as_ref(), out.as_ref());
+    let (path, given) = (root.as_ref(), Given::file(out.as_ref()));
     let root = root_at(path)?;
+    // The report names files as the caller does, unless that was with a `~`.
+    let (merged, out) = (given.check()?, out.as_ref());
+    let is_literal = std::path::absolute(out).at("find", out)? == merged;
+    let out = if is_literal { out } else { merged };
     let (report, files, _lock) = read_steadily(&root, |history| {
-        let snapshot = crate::load(path)?;
+        let snapshot = crate::load(&root.path)?;
         let (cursor, steps) = (snapshot.cursor(), snapshot.plan().len());
         let newer = history
             .cursors()
@@ -97,14 +102,13 @@ pub fn export(
             root: &root.path,
             overwrite: options.overwrite,
         };
-        let merged = std::path::absolute(out).at("find", out)?;
         let folder = merged
             .parent()
             .filter(|_| options.safetensors)
             .unwrap_or(out);
         let lock = target.open_folder(folder)?;
         let files = match options.safetensors {
-            true => vec![target.merge(snapshot.artifacts(), folder, &merged, &mut report)?],
+            true => vec![target.merge(snapshot.artifacts(), folder, merged, &mut report)?],
             false => target.copy(snapshot.artifacts(), out, &mut report)?,
         };
         Ok((report, files, lock))

@@ -45,6 +45,7 @@ pub use verify::{DamageFound, Verification, verify};
 #[cfg(test)]
 pub(crate) use {pull::pull_from, push::push_to};
 
+use crate::paths::Given;
 use crate::store::{Env, History, Root};
 pub use crate::watch::LastSeen;
 use crate::{Error, Result};
@@ -53,7 +54,7 @@ use crate::{Error, Result};
 const TRIES: usize = 100;
 
 fn root_at(path: &Path) -> Result<Root> {
-    Root::new(path, Env::real())
+    Root::new(Given::root(path).check()?, Env::real())
 }
 
 /// Runs `read` on the root's generations, and again if it failed while a writer moved on.

@@ -32,8 +32,8 @@ pub struct Top {
 /// Looks at a run, on this host or another, and makes it sample at its fastest for the next 5 s.
 /// That needs the right to write to the root. Of a group, all but the status is its first rank's.
 pub fn top(root: impl AsRef<Path>) -> Result<Top> {
-    let status = status(&root)?;
     let mut root = root_at(root.as_ref())?;
+    let status = status(&root.path)?;
     if let Some((_, first)) = root.ranks()?.into_iter().next() {
         root = first;
     }

@@ -17,6 +17,7 @@ use signal_hook::iterator::Signals;
 use self::screen::Screen;
 use super::output::{Code, Output};
 use crate::operate::{self, State, Top};
+use crate::paths::Given;
 use crate::{Error, Result};
 
 const REFRESH: Duration = Duration::from_millis(500);
@@ -30,9 +31,12 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(Args { root }: &Args, out: &mut Output) -> Result<Code> {
-    let mut top = operate::top(root)?;
+    // Once, so that no warning is written over the screen.
+    let given = Given::root(root);
+    let path = given.check()?;
+    let mut top = operate::top(path)?;
     if !out.is_json() && io::stdout().is_terminal() {
-        let shown = show(root, top);
+        let shown = show(root, path, top);
         // Also after a failure, so that the shell gets its terminal back.
         let restored = ratatui::try_restore();
         shown
@@ -43,7 +47,7 @@ pub(super) fn run(Args { root }: &Args, out: &mut Output) -> Result<Code> {
     if top.status.state == State::Running {
         // The run gives its history only once it knows that someone watches.
         std::thread::sleep(2 * REFRESH);
-        top = operate::top(root)?;
+        top = operate::top(path)?;
     }
     out.report(&top, |out| {
         let mut page = Buffer::empty(PAGE);
@@ -60,7 +64,7 @@ pub(super) fn run(Args { root }: &Args, out: &mut Output) -> Result<Code> {
     Ok(Code::Fine)
 }
 
-fn show(root: &Path, mut top: Top) -> io::Result<()> {
+fn show(root: &Path, path: &Path, mut top: Top) -> io::Result<()> {
     // Not SIGHUP: with the terminal gone, the wait for a key would never return.
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let (mut terminal, mut trouble) = (ratatui::try_init()?, None);
@@ -77,7 +81,7 @@ fn show(root: &Path, mut top: Top) -> io::Result<()> {
         if event::poll(REFRESH)? && is_quit(&event::read()?) {
             break;
         }
-        match operate::top(root) {
+        match operate::top(path) {
             Ok(now) => top = now,
             Err(error) => trouble = Some(error.to_string()),
         }

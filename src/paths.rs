@@ -1,0 +1,154 @@
+//! What a person means by a path: `~` is a home folder, a relative path starts where the process
+//! is when it is given, and a URL is no folder.
+
+use std::ffi::{CStr, CString, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::store::{Env, Root};
+use crate::{Error, Result, events};
+
+/// These are known by one slash too, since Python's `Path` and others drop the second.
+const SCHEMES: [&str; 14] = [
+    "abfs", "abfss", "az", "file", "gcs", "gs", "hdfs", "hf", "http", "https", "oss", "r2", "s3",
+    "s3a",
+];
+
+/// A path as it was meant, and what has to be said before it is used.
+#[derive(Debug, Clone)]
+pub(crate) struct Given {
+    /// Absolute, unless it is empty or the process has no folder.
+    pub(crate) path: PathBuf,
+    refusal: Option<String>,
+    warning: Option<String>,
+}
+
+impl Given {
+    pub(crate) fn root(path: &Path) -> Self {
+        let advice = "give a folder as the root, and a bucket as its mirror \
+                      (in Python, mirror=\"s3://bucket/prefix\")";
+        Self::new(path, holds_checkpoint, advice)
+    }
+
+    /// A file or a folder that is no root.
+    pub(crate) fn file(path: &Path) -> Self {
+        Self::new(path, Path::exists, "give a local path")
+    }
+
+    /// A path that `is_in_use` under its literal name keeps that meaning.
+    fn new(path: &Path, is_in_use: fn(&Path) -> bool, advice: &str) -> Self {
+        let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.into());
+        let mut given = Self {
+            path: absolute(path),
+            refusal: None,
+            warning: None,
+        };
+        let mut parts = path.iter();
+        let user = parts.next().and_then(|p| p.as_bytes().strip_prefix(b"~"));
+        let mut keep = |why: &str| {
+            given.warning = Some(format!(
+                "using the local path {}: {why}",
+                given.path.display()
+            ));
+        };
+        match (scheme(path), user.map(home)) {
+            (Some(_), _) if is_in_use(path) => {
+                keep("it exists, but it is no URL and nothing in it is uploaded; move it");
+            }
+            // Not the rest, which may hold credentials.
+            (Some(scheme), _) => {
+                given.refusal = Some(format!("{scheme}://… is a URL, not a path; {advice}"));
+            }
+            (_, Some(Some(_))) if is_in_use(path) => {
+                keep("it exists, so `~` is not expanded; move it to the home folder");
+            }
+            (_, Some(Some(home))) => given.path = absolute(&home.join(parts.as_path())),
+            (_, Some(None)) => keep("no such home folder is known, so `~` is not expanded"),
+            (None, None) => {}
+        }
+        given
+    }
+
+    /// Warns of a path that is taken literally, and refuses a URL.
+    pub(crate) fn check(&self) -> Result<&Path> {
+        match &self.refusal {
+            Some(refusal) => Err(Error::invalid(refusal)),
+            None => Ok(self.warn()),
+        }
+    }
+
+    /// Only warns, for a path that is to be read: a URL is then simply not found.
+    pub(crate) fn warn(&self) -> &Path {
+        self.warning.as_deref().into_iter().for_each(events::warn);
+        &self.path
+    }
+}
+
+/// One that cannot be read counts, so that its damage is reported and no run starts afresh.
+fn holds_checkpoint(path: &Path) -> bool {
+    let members = || Root::new(path, Env::real())?.members();
+    let holds = |root: &Root| root.has_generations().unwrap_or(true);
+    path.is_dir() && members().map_or(true, |roots| roots.iter().any(holds))
+}
+
+fn scheme(path: &Path) -> Option<String> {
+    let text = path.to_string_lossy();
+    let (scheme, rest) = text.split_once(":/")?;
+    let is_scheme = scheme.starts_with(|c: char| c.is_ascii_alphabetic())
+        && (scheme.chars()).all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c));
+    let is_known = SCHEMES.contains(&&*scheme.to_ascii_lowercase());
+    (is_known || is_scheme && rest.starts_with('/')).then(|| scheme.into())
+}
+
+/// With no name, the process's own.
+#[allow(unsafe_code)]
+fn home(user: &[u8]) -> Option<PathBuf> {
+    if user.is_empty() {
+        return std::env::home_dir().filter(|home| !home.as_os_str().is_empty());
+    }
+    let (name, mut strings) = (CString::new(user).ok()?, vec![0; 1 << 16]);
+    let (room, len, mut found) = (strings.as_mut_ptr(), strings.len(), std::ptr::null_mut());
+    // SAFETY: all zeros is a valid `passwd`, and every pointer is valid for the call. An entry
+    // that was found points into `strings`, at text that ends in a zero.
+    unsafe {
+        let mut entry = std::mem::zeroed();
+        libc::getpwnam_r(name.as_ptr(), &mut entry, room, len, &mut found);
+        let folder = CStr::from_ptr(found.as_ref()?.pw_dir.as_ref()?);
+        Some(OsStr::from_bytes(folder.to_bytes()).into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_reads_as_a_url_is_refused() {
+        let is_refused = |text: &str| Given::root(text.as_ref()).check().is_err();
+        for url in ["s3://b/j", "s3:/b/j", "GS:/b", "my+store://b", "file:///j"] {
+            assert!(is_refused(url), "{url}");
+        }
+        for path in ["run:/1", "./s3:/b", "a/s3://b", "12://b", "s3", "s3:b"] {
+            assert!(!is_refused(path), "{path}");
+        }
+    }
+
+    #[test]
+    fn refusal_leaves_credentials_out() {
+        let given = Given::root("s3://key:secret@bucket".as_ref());
+        let message = given.check().unwrap_err().to_string();
+        assert!(message.contains("mirror=") && !message.contains("secret"));
+    }
+
+    #[test]
+    fn tilde_is_a_home_only_at_the_start_and_for_a_known_user() {
+        let meant = |text: &str| Given::root(text.as_ref());
+        let here = std::env::current_dir().unwrap();
+        assert_eq!(meant("~/x").path, std::env::home_dir().unwrap().join("x"));
+        assert!(meant("~root/x").path.ends_with("root/x"));
+        assert_eq!(meant("./~/x").path, here.join("~/x"));
+        let unknown = meant("~no-such-user/x");
+        assert_eq!(unknown.path, here.join("~no-such-user/x"));
+        assert!(unknown.warning.is_some());
+    }
+}
