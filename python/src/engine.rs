@@ -1,33 +1,31 @@
 //! One run: its checkpoint and its loop.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
 use stepkeep::{
     Checkpoint, CheckpointHandle, Config, Deferred, Identity, Looper, Outcome, Plan, Run,
 };
 use stepkeep::{Step, StopHandle, StopReason};
-use tracing::Dispatch;
 
 use crate::artifacts::Stored;
-use crate::errors::{Raise, invalid};
+use crate::calls::Calls;
+use crate::errors::Raise;
 use crate::events;
 use crate::group::Group;
 use crate::job::Job;
 use crate::settings::Settings;
 use crate::usage::Sampler;
 use crate::values::from_python;
-use crate::worker::{Caller, interruptible, lock};
 use crate::workers::Board;
 
 #[pyclass(frozen, module = "stepkeep._native")]
 pub(crate) struct Engine {
-    phase: Arc<Mutex<Phase>>,
     handle: CheckpointHandle,
     stop: StopHandle,
-    calls: Calls,
+    calls: Calls<Phase>,
 }
 
 #[derive(Default)]
@@ -46,49 +44,6 @@ struct Running {
     waiting: Arc<AtomicBool>,
 }
 
-/// What every long call of a run shares.
-struct Calls {
-    caller: Caller,
-    /// Set for good by an interrupt.
-    abort: Arc<AtomicBool>,
-    dispatch: Dispatch,
-    busy: AtomicBool,
-    pid: u32,
-}
-
-impl Calls {
-    fn make<T: Send + 'static>(
-        &self,
-        py: Python,
-        work: impl FnOnce() -> stepkeep::Result<T> + Send + 'static,
-    ) -> PyResult<T> {
-        if self.pid != std::process::id() {
-            let pid = self.pid;
-            return Err(invalid(&format!(
-                "this run belongs to process {pid}; a forked child cannot use it"
-            )));
-        }
-        if self.is_aborted() {
-            return Err(invalid(
-                "this run was interrupted; enter a new one to resume",
-            ));
-        }
-        // Acquire and release: the next call may come from another thread.
-        if self.busy.swap(true, Ordering::Acquire) {
-            return Err(invalid("this run is in the middle of another call"));
-        }
-        let dispatch = self.dispatch.clone();
-        let work = move || tracing::dispatcher::with_default(&dispatch, work);
-        let outcome = self.caller.wait_for(py, &self.abort, work);
-        self.busy.store(false, Ordering::Release);
-        outcome
-    }
-
-    fn is_aborted(&self) -> bool {
-        self.abort.load(Ordering::SeqCst)
-    }
-}
-
 #[pymethods]
 impl Engine {
     /// Takes the lease.
@@ -99,25 +54,20 @@ impl Engine {
         listener: Option<Py<PyAny>>,
         group: Option<Bound<PyAny>>,
     ) -> PyResult<Self> {
-        let calls = Calls {
-            caller: Caller::default(),
-            abort: Arc::default(),
-            dispatch: events::dispatch(listener),
-            busy: AtomicBool::new(false),
-            pid: std::process::id(),
-        };
-        let abort = calls.abort.clone();
+        let calls = Calls::new(events::dispatch(listener));
+        let abort = calls.caller.aborted.clone();
         let group = group
             .map(|group| Group::new(group, calls.caller.clone()))
             .transpose()?;
-        let open = move || {
+        let handle = calls.make(py, move |phase| {
             let config = settings.get().resolve()?.abort_on(abort);
-            Checkpoint::open(group.into_iter().fold(config, Config::group))
-        };
-        let checkpoint = calls.make(py, open)?;
+            let checkpoint = Checkpoint::open(group.into_iter().fold(config, Config::group))?;
+            let handle = checkpoint.handle();
+            *phase = Phase::Open(Box::new(checkpoint));
+            Ok(handle)
+        })?;
         Ok(Self {
-            handle: checkpoint.handle(),
-            phase: Arc::new(Mutex::new(Phase::Open(Box::new(checkpoint)))),
+            handle,
             stop: StopHandle::default(),
             calls,
         })
@@ -141,7 +91,7 @@ impl Engine {
             identity: Identity::of(&from_python(identity)?).raise()?,
             raised: None,
         };
-        self.call(py, move |phase| {
+        self.calls.make(py, move |phase| {
             let Phase::Open(checkpoint) = std::mem::take(phase) else {
                 return Err(stepkeep::Error::job("the run has started already"));
             };
@@ -161,7 +111,7 @@ impl Engine {
 
     /// Ends the step after `cursor` finished ones. Returns whether another is due.
     fn boundary(&self, py: Python, cursor: usize) -> PyResult<bool> {
-        self.call(py, move |phase| {
+        self.calls.make(py, move |phase| {
             let running = phase.running()?;
             let step = running
                 .run
@@ -177,11 +127,12 @@ impl Engine {
 
     /// Whether a step is due, which then counts as begun.
     fn has_next_step(&self, py: Python) -> PyResult<bool> {
-        self.call(py, |phase| Ok(phase.running()?.run.next_step().is_some()))
+        self.calls
+            .make(py, |phase| Ok(phase.running()?.run.next_step().is_some()))
     }
 
     fn flush(&self, py: Python) -> PyResult<()> {
-        self.call(py, |phase| {
+        self.calls.make(py, |phase| {
             let Running { run, job, .. } = phase.running()?;
             run.flush(job)?;
             job.report()
@@ -190,7 +141,7 @@ impl Engine {
 
     /// Ends the run, and returns why it stopped if it did.
     fn finish(&self, py: Python) -> PyResult<Option<String>> {
-        self.call(py, |phase| {
+        self.calls.make(py, |phase| {
             phase.running()?.wait_for_deferred();
             let Phase::Running(mut running) = std::mem::take(phase) else {
                 return Err(closed());
@@ -206,13 +157,26 @@ impl Engine {
 
     /// Waits for the commit in flight and frees the root, without calling the job.
     fn close(&self, py: Python) -> PyResult<()> {
-        if self.calls.is_aborted() || self.calls.pid != std::process::id() {
-            return Ok(());
-        }
-        self.call(py, |phase| {
-            *phase = Phase::Closed;
-            Ok(())
-        })
+        self.calls.close(py)
+    }
+
+    /// Closes the run from a finalizer, which waits only briefly.
+    fn abandon(&self, py: Python) {
+        self.calls.abandon(py);
+    }
+
+    fn wait_until_closed(&self, py: Python) -> PyResult<()> {
+        self.calls.wait_until_closed(py)
+    }
+
+    #[getter]
+    fn is_closing(&self) -> bool {
+        self.calls.is_closing()
+    }
+
+    #[getter]
+    fn is_closed(&self) -> bool {
+        self.calls.is_closed()
     }
 
     fn request_stop(&self, by_signal: bool) {
@@ -263,40 +227,8 @@ impl Engine {
 
     fn latest(&self, py: Python, name: String) -> PyResult<Option<Stored>> {
         let handle = self.handle.clone();
-        interruptible(py, move || Ok(handle.latest(&name)?.map(Stored)))
-    }
-}
-
-impl Engine {
-    fn call<T: Send + 'static>(
-        &self,
-        py: Python,
-        work: impl FnOnce(&mut Phase) -> stepkeep::Result<T> + Send + 'static,
-    ) -> PyResult<T> {
-        let (phase, was_aborted) = (self.phase.clone(), self.calls.is_aborted());
-        let outcome = self.calls.make(py, move || work(&mut lock(&phase)));
-        if self.calls.is_aborted() && !was_aborted {
-            self.discard(py);
-        }
-        outcome
-    }
-
-    /// Frees the root after an interrupt: now if the call has ended, otherwise once it does.
-    fn discard(&self, py: Python) {
-        if let Ok(mut phase) = self.phase.try_lock() {
-            let phase = std::mem::take(&mut *phase);
-            return py.detach(|| drop(phase));
-        }
-        let phase = self.phase.clone();
-        let _ = std::thread::Builder::new().spawn(move || *lock(&phase) = Phase::Closed);
-    }
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        // The commit in flight needs the GIL to report.
-        let phase = std::mem::take(&mut self.phase);
-        Python::attach(|py| py.detach(|| drop(phase)));
+        self.calls
+            .read(py, move || Ok(handle.latest(&name)?.map(Stored)))
     }
 }
 

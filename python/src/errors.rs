@@ -3,6 +3,8 @@
 use pyo3::prelude::*;
 use stepkeep::Error;
 
+use crate::interpreter::guarded;
+
 /// Adds `.raise()` to the library's results.
 pub(crate) trait Raise<T> {
     fn raise(self) -> PyResult<T>;
@@ -10,14 +12,15 @@ pub(crate) trait Raise<T> {
 
 impl<T> Raise<T> for stepkeep::Result<T> {
     fn raise(self) -> PyResult<T> {
-        self.map_err(|error| Python::attach(|py| exception(py, error).unwrap_or_else(|e| e)))
+        let raise = |error| Python::attach(|py| exception(py, error).unwrap_or_else(|e| e));
+        self.map_err(|error| guarded(|| raise(error)))
     }
 }
 
 /// A `stepkeep.Invalid`.
 pub(crate) fn invalid(message: &str) -> PyErr {
     let make = |py: Python| Ok(PyErr::from_value(class(py, "Invalid")?.call1((message,))?));
-    Python::attach(make).unwrap_or_else(|error| error)
+    guarded(|| Python::attach(make)).unwrap_or_else(|error| error)
 }
 
 fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {

@@ -3,10 +3,12 @@
 //! It deals in plain Python values and [`values::RawTensor`]s, and knows nothing of NumPy or torch.
 
 mod artifacts;
+mod calls;
 mod engine;
 mod errors;
 mod events;
 mod group;
+mod interpreter;
 mod job;
 mod memory;
 mod progress;
@@ -30,6 +32,8 @@ mod _native {
     use super::artifacts::{Artifact, Stored};
     #[pymodule_export]
     use super::engine::Engine;
+    #[pymodule_export]
+    use super::interpreter::{begin_exit, call_on_main_thread, run_to_completion};
     #[pymodule_export]
     use super::progress::ProgressBar;
     #[pymodule_export]

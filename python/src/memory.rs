@@ -2,12 +2,40 @@
 
 #![allow(unsafe_code)]
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use bytes::Bytes;
 use pyo3::buffer::PyUntypedBuffer;
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyBytes, PyMemoryView};
+
+/// How many [`Loan`]s there are.
+static LOANS: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts memory that Python can free although we hold its owner, as `storage.resize_(0)` does.
+struct Loan;
+
+impl Loan {
+    fn new() -> Self {
+        LOANS.fetch_add(1, Ordering::SeqCst);
+        Self
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        LOANS.fetch_sub(1, Ordering::SeqCst);
+    }
+}
+
+/// Whether any call could be reading memory that its caller is able to free.
+pub(crate) fn may_be_freed() -> bool {
+    LOANS.load(Ordering::SeqCst) > 0
+}
 
 struct Borrowed {
+    _loan: Option<Loan>,
     buffer: PyUntypedBuffer,
     _owner: Option<Py<PyAny>>,
 }
@@ -19,7 +47,7 @@ impl AsRef<[u8]> for Borrowed {
             // SAFETY: the buffer is contiguous, and it and its owner keep the memory in place.
             // The library reads it only while the loop's thread waits in the boundary that took
             // it (`Config::memory_may_move`), and the package's contract is that no other thread
-            // changes it then.
+            // changes it then. An interrupted boundary waits for its `Loan`s.
             len => unsafe { std::slice::from_raw_parts(self.buffer.buf_ptr().cast(), len) },
         }
     }
@@ -36,7 +64,14 @@ fn contiguous(object: &Bound<PyAny>) -> PyResult<PyUntypedBuffer> {
 /// The memory of `object`, with no copy. `owner` is kept alive with it.
 pub(crate) fn borrow(object: &Bound<PyAny>, owner: Option<Py<PyAny>>) -> PyResult<Bytes> {
     let buffer = contiguous(object)?;
+    let exporter = match object.is_instance_of::<PyMemoryView>() {
+        true => &object.getattr("obj")?,
+        false => object,
+    };
+    // These two cannot be resized while we have their buffer.
+    let stays = exporter.is_instance_of::<PyBytes>() || exporter.is_instance_of::<PyByteArray>();
     Ok(Bytes::from_owner(Borrowed {
+        _loan: (!stays).then(Loan::new),
         buffer,
         _owner: owner,
     }))
@@ -77,6 +112,7 @@ fn prefault(memory: &mut [u8]) {
 struct Addressed {
     address: usize,
     len: usize,
+    _loan: Loan,
     _owner: Py<PyAny>,
 }
 
@@ -95,6 +131,7 @@ pub(crate) fn at(address: usize, len: usize, _owner: Py<PyAny>) -> Bytes {
     Bytes::from_owner(Addressed {
         address,
         len,
+        _loan: Loan::new(),
         _owner,
     })
 }

@@ -45,6 +45,11 @@ impl Settings {
     fn new(keywords: Keywords) -> PyResult<Self> {
         keywords.parse().raise()
     }
+
+    #[getter]
+    fn root(&self) -> PathBuf {
+        self.config.root().into()
+    }
 }
 
 impl Keywords {
@@ -109,5 +114,5 @@ fn torch_uses_cuda() -> bool {
             .call_method0("uses_cuda")?
             .is_truthy()
     };
-    matches!(Python::try_attach(ask), Some(Ok(true)))
+    matches!(crate::interpreter::attach(ask), Some(Ok(true)))
 }

@@ -14,16 +14,19 @@ use pyo3::prelude::*;
 use stepkeep::Error;
 
 use crate::errors::Raise;
+use crate::interpreter::guarded;
 
-const POLL: Duration = Duration::from_millis(20);
-/// How long an aborted call gets to end and free the root, before it is left to do so alone.
-const GRACE: Duration = Duration::from_secs(1);
+pub(crate) const POLL: Duration = Duration::from_millis(20);
 
 type Callback = Box<dyn FnOnce(Python) + Send>;
 
 /// The way back to the Python thread that is waiting for the current call.
 #[derive(Clone, Default)]
-pub(crate) struct Caller(Arc<Mutex<Option<Sender<Option<Callback>>>>>);
+pub(crate) struct Caller {
+    callbacks: Arc<Mutex<Option<Sender<Option<Callback>>>>>,
+    /// Set for good by an interrupt.
+    pub(crate) aborted: Arc<AtomicBool>,
+}
 
 impl Caller {
     /// Runs `callback` on that thread, and waits for it.
@@ -32,27 +35,29 @@ impl Caller {
         callback: impl FnOnce(Python) -> PyResult<T> + Send + 'static,
     ) -> stepkeep::Result<T> {
         let (reply, result) = mpsc::channel();
-        if let Some(caller) = &*lock(&self.0) {
+        if let Some(caller) = &*lock(&self.callbacks) {
             let _ = caller.send(Some(Box::new(move |py| drop(reply.send(callback(py))))));
         } else {
             drop(reply);
         }
-        let result = result
-            .recv()
-            .map_err(|_| Error::job("the run was interrupted"))?;
-        result.map_err(Error::job)
+        loop {
+            match result.recv_timeout(POLL) {
+                Ok(result) => return result.map_err(Error::job),
+                Err(RecvTimeoutError::Timeout) if !self.is_aborted() => {}
+                Err(_) => return Err(Error::job("the run was interrupted")),
+            }
+        }
     }
 
-    /// Runs `work` on another thread. If a signal handler raises meanwhile, `abort` is set and
-    /// that exception is returned.
+    /// Runs `work` on another thread. If a signal handler raises meanwhile, this aborts and returns
+    /// that exception at once, while `work` may still be running.
     pub(crate) fn wait_for<T: Send + 'static>(
         &self,
         py: Python,
-        abort: &AtomicBool,
         work: impl FnOnce() -> stepkeep::Result<T> + Send + 'static,
     ) -> PyResult<T> {
-        let (sender, callbacks) = mpsc::channel();
-        *lock(&self.0) = Some(sender.clone());
+        let (sender, mut callbacks) = mpsc::channel();
+        *lock(&self.callbacks) = Some(sender.clone());
         let (reply, result) = mpsc::channel();
         let done = Done(sender);
         std::thread::Builder::new()
@@ -62,28 +67,29 @@ impl Caller {
                 let _ = reply.send(work());
             })?;
 
-        let outcome = py.detach(move || {
-            let served = loop {
-                match callbacks.recv_timeout(POLL) {
-                    Ok(Some(callback)) => Python::attach(callback),
-                    Ok(None) | Err(RecvTimeoutError::Disconnected) => break Ok(()),
+        guarded(|| {
+            loop {
+                let callbacks = &mut callbacks;
+                match py.detach(move || callbacks.recv_timeout(POLL)) {
+                    Ok(Some(callback)) => callback(py),
+                    Ok(None) | Err(RecvTimeoutError::Disconnected) => break,
                     Err(RecvTimeoutError::Timeout) => {
-                        if let Err(interrupt) = Python::attach(|py| py.check_signals()) {
-                            break Err(interrupt);
-                        }
+                        py.check_signals().inspect_err(|_| self.abort())?;
                     }
                 }
-            };
-            drop(callbacks);
-            if served.is_err() {
-                // Before the caller can touch the memory that a commit may be reading.
-                abort.store(true, Ordering::SeqCst);
             }
-            let outcome = result.recv_timeout(GRACE);
-            served?;
-            outcome.map_err(|_| PyRuntimeError::new_err("stepkeep panicked; see above"))
-        });
-        outcome?.raise()
+            let panicked = |_| PyRuntimeError::new_err("stepkeep panicked; see above");
+            result.try_recv().map_err(panicked)?.raise()
+        })
+    }
+
+    pub(crate) fn abort(&self) {
+        // SeqCst: before the caller can touch the memory that a commit may be reading.
+        self.aborted.store(true, Ordering::SeqCst);
+    }
+
+    pub(crate) fn is_aborted(&self) -> bool {
+        self.aborted.load(Ordering::SeqCst)
     }
 }
 
@@ -101,7 +107,7 @@ pub(crate) fn interruptible<T: Send + 'static>(
     py: Python,
     work: impl FnOnce() -> stepkeep::Result<T> + Send + 'static,
 ) -> PyResult<T> {
-    Caller::default().wait_for(py, &AtomicBool::new(false), work)
+    Caller::default().wait_for(py, work)
 }
 
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -150,7 +150,7 @@ impl DeviceLock {
 pub(crate) struct Watchdog(workers::Watchdog);
 
 fn call(callback: &Py<PyAny>, reports: &[Report]) {
-    Python::try_attach(|py| {
+    crate::interpreter::attach(|py| {
         if let Err(error) = callback.call1(py, (json(&reports),)) {
             error.write_unraisable(py, None);
         }

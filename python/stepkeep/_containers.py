@@ -1,12 +1,14 @@
 """`run.state` and `run.artifacts`. Both tell the run when a step uses them."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from pathlib import Path
 from typing import Any
 
 from . import _artifacts, _native
 from ._artifacts import Artifact, Stored
-from ._errors import Invalid, warn
+from ._errors import Invalid, NotFound, warn
 
 
 class Use:
@@ -69,28 +71,42 @@ class Artifacts(MutableMapping[str, Any]):
         self._names: dict[str, int] = {}
         self._removed: set[str] = set()
         self._assigned: dict[str, Artifact] = {}
+        # What the assigned paths meant then, since the process may change its folder.
+        self._paths: dict[str, Path] = {}
+        # Handed over in this boundary. The engine may not have them before it returns.
+        self._taking: dict[str, Artifact] = {}
 
     def __getitem__(self, name: str) -> Any:
-        with self._lock:
-            if name not in self._names:
-                raise KeyError(name)
-            if name in self._assigned:
-                return self._assigned[name]
-            taken_at = self._names[name]
-        return Stored(self._latest(name, taken_at))
+        while True:
+            with self._lock:
+                taken_at = self._names[name]
+                for values in (self._assigned, self._taking):
+                    if name in values:
+                        return values[name]
+            try:
+                return Stored(self._latest(name, taken_at))
+            except NotFound:
+                # Unless another thread has removed it meanwhile.
+                if self._names.get(name) == taken_at:
+                    raise
 
     def __setitem__(self, name: str, value: Artifact) -> None:
         _artifacts.check(name, value)
+        path = Path(os.fsdecode(value)).absolute() if isinstance(value, os.PathLike) else None
         with self._lock:
             self._change()
             self._names.setdefault(name, -1)
             self._assigned[name] = value
+            self._paths.pop(name, None)
+            if path is not None:
+                self._paths[name] = path
 
     def __delitem__(self, name: str) -> None:
         with self._lock:
             self._change()
             del self._names[name]
             self._assigned.pop(name, None)
+            self._paths.pop(name, None)
             self._removed.add(name)
 
     def __contains__(self, name: object) -> bool:
@@ -115,6 +131,7 @@ class Artifacts(MutableMapping[str, Any]):
             self._names = dict.fromkeys(names, 0)
             self._removed.clear()
             self._assigned.clear()
+            self._paths.clear()
 
     def never_taken(self) -> list[str]:
         return [name for name, taken_at in self._names.items() if taken_at < 0]
@@ -131,8 +148,16 @@ class Artifacts(MutableMapping[str, Any]):
         with self._lock:
             changes: list[tuple[str, _native.Artifact | None]]
             changes = [(name, None) for name in self._removed]
-            changes += [(n, _artifacts.to_native(n, value)) for n, value in self._assigned.items()]
+            values = self._assigned | self._paths
+            changes += [(name, _artifacts.to_native(name, value)) for name, value in values.items()]
             self._names.update(dict.fromkeys(self._assigned, cursor))
+            self._taking.update(self._assigned)
             self._removed.clear()
             self._assigned.clear()
+            self._paths.clear()
             return changes
+
+    def forget_taken(self) -> None:
+        """Says that the engine has all that was handed over."""
+        with self._lock:
+            self._taking.clear()

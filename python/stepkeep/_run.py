@@ -1,19 +1,20 @@
 """One attempt at a job."""
 
 import os
-import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import ExitStack
 from contextvars import ContextVar
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 from . import _native, _signals
 from ._adapter_job import Adapter, AdapterJob
+from ._attempt import Attempt
 from ._deferred import Future
-from ._errors import Invalid, NotFound, Stopped, StorageError, exit_quietly_if_uncaught, warn
+from ._errors import Invalid, Stopped, StorageError, exit_quietly_if_uncaught, warn
 from ._events import Event, in_this_context
 from ._group import Group
 from ._identity import encode_identity
@@ -31,7 +32,7 @@ class Run:
     """A loop that resumes. Entering takes the root's lease, and resumes if `steps` is given.
 
     Args:
-        root: The checkpoint's folder. It is created if need be.
+        root: The checkpoint's folder. It is created if need be, and `~` is expanded.
         steps: A count, or the names of the steps, or `Step`s.
         identity: All that must be the same for a resume: settings, fingerprints, versions.
         adapter: Saves the job in place of `state`, `artifacts` and `track`.
@@ -94,12 +95,12 @@ class Run:
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
         root = path_of("root", root)
-        self._settings = settings(
+        checked = settings(
             root,
             resume=resume,
             interval=interval,
             keep_last=keep_last,
-            keep_every=1 if root == root_under_test.get() else keep_every,
+            keep_every=1 if Path(root).absolute() == root_under_test.get() else keep_every,
             background=background,
             staging_bytes=staging_bytes,
             devices=devices,
@@ -115,6 +116,8 @@ class Run:
             mirror_wait=mirror_wait,
         )
         self._group = None if group is None else Group(group)
+        self._attempt = Attempt(checked, self._group)
+        weakref.finalize(self, self._attempt.abandon).atexit = False
         self._plan = None if steps is None else plan_of(steps)
         self._identity = encode_identity(identity)
         self._signals = _signals.parse(stop_signals)
@@ -122,37 +125,31 @@ class Run:
         of_type("rng", rng, bool)
         self._job: LoopJob | AdapterJob
         if adapter is None:
-            self._job = LoopJob(rng, self._latest)
+            self._job = LoopJob(rng, self._attempt.latest)
         elif all(callable(getattr(adapter, name, None)) for name in ("capture", "restore")):
             self._job = AdapterJob(rng, adapter)
         else:
             raise Invalid("an adapter needs the methods capture() and restore(state, artifacts)")
-        self._engine: _native.Engine | None = None
+        self._listener: Callable[[Event], object] | None = None
         self._bar: _native.ProgressBar | None = None
-        self._handlers = ExitStack()
-        self._track_once_started: Callable[[], None] | None = None
+        self._track_once_started: Callable[[list[Row], int], None] | None = None
         self._cursor = 0
         self._started = self._iterated = self._ended = False
-        self._pid = os.getpid()
 
     def __enter__(self) -> Self:
-        if self._engine is not None:
+        if self._attempt.is_entered:
             raise Invalid("a Run is entered once; make a new one to resume")
-        self._pid = os.getpid()
-        listener = None if self._on_event is None else in_this_context(self._on_event)
-        if self._group is not None:
-            self._group.meet()
+        self._listener = None if self._on_event is None else in_this_context(self._on_event)
         try:
-            engine = self._engine = _native.Engine(self._settings, listener, self._group)
-            stop = _signals.stopping_on(self._signals, lambda: engine.request_stop(True))
-            self._handlers.enter_context(stop)
+            self._attempt.open(self._listener, self._signals)
             if self._plan is not None:
                 self._resume(self._plan)
+            return self
         except BaseException as error:
             self._close(error)
             raise
-        return self
 
+    @_native.run_to_completion
     def __exit__(
         self,
         kind: type[BaseException] | None,
@@ -160,7 +157,7 @@ class Run:
         trace: TracebackType | None,
     ) -> None:
         try:
-            if error is None and self._started and self._pid == os.getpid():
+            if error is None and self._started and not self._attempt.is_forked:
                 self.finish()
         finally:
             self._close(error)
@@ -221,10 +218,10 @@ class Run:
 
     def _resume(self, plan: list[Row]) -> None:
         self._plan, self._started, self._ended = plan, True, True
-        self._cursor = self._entered().start(self._job, plan, self._identity)
+        self._cursor = self._entered().start(weakref.proxy(self._job), plan, self._identity)
         self._ended = False
         if self._track_once_started is not None:
-            self._track_once_started()
+            self._track_once_started(plan, self._cursor)
         if self._progress:
             self._bar = _native.ProgressBar(self._cursor, len(plan))
             self._show()
@@ -251,18 +248,28 @@ class Run:
             self._cursor += 1
             goes_on = self._entered().boundary(cursor)
         except BaseException as error:
-            may_go_on = isinstance(error, StorageError) and self._group is None
-            if may_go_on and self._entered().has_next_step():
-                raise
-            # Closed, so that nothing later captures a state that the caller has changed since.
-            self._cursor = max(cursor, self.durable)
-            self._close(error)
+            if not self._may_go_on_after(error):
+                try:
+                    # Closed, so that nothing later captures a state that has changed since.
+                    self._close(error)
+                finally:
+                    self._cursor = max(cursor, self.durable)
             raise
         finally:
             self._job.deferred.at_this_boundary = None
+            self._forget_taken()
         self._show()
         if not goes_on:
             self.finish()
+
+    def _may_go_on_after(self, error: BaseException) -> bool:
+        if not isinstance(error, StorageError) or self._group is not None:
+            return False
+        return not self._entered().is_closing and self._entered().has_next_step()
+
+    def _forget_taken(self) -> None:
+        if isinstance(self._job, LoopJob):
+            self._job.artifacts.forget_taken()
 
     def finish(self) -> None:
         """Waits for the last commit and frees the root. The last boundary does this itself."""
@@ -273,12 +280,12 @@ class Run:
             if isinstance(self._job, LoopJob):
                 self._job.check_tracked()
             reason = self._entered().finish()
+            if self._group is not None and (reason is not None or self._cursor == steps):
+                self._group.part()
+            self._close()
         except BaseException as error:
             self._close(error)
             raise
-        if self._group is not None and (reason is not None or self._cursor == steps):
-            self._group.part()
-        self._close()
         if reason is not None:
             exit_quietly_if_uncaught()
             raise Stopped(self._cursor, reason)
@@ -291,29 +298,15 @@ class Run:
                 "are durable; a step counts only once the loop comes back for the next one"
             )
 
+    @_native.run_to_completion
     def _close(self, error: BaseException | None = None) -> None:
         self._ended = True
-        if self._group is not None and self._pid == os.getpid():
-            self._group.leave(self._cursor, error)
         if isinstance(self._job, LoopJob):
             self._job.use.closed = True
         if self._bar is not None:
             self._bar.close()
-        try:
-            if self._engine is not None:
-                self._engine.close()
-        finally:
-            # Only now, so that the wait for a commit outlives a signal; and only where Python can.
-            if threading.current_thread() is threading.main_thread():
-                self._handlers.close()
-
-    def _latest(self, name: str, taken_at: int) -> _native.Stored:
-        out_of_reach = self._ended or self._pid != os.getpid()
-        handle = None if out_of_reach and taken_at > self.durable else self._entered().latest(name)
-        if handle is None:
-            where = "when the run ended" if self._ended else "when this process was forked"
-            raise NotFound(f"the artifact {name!r} was not yet committed {where}")
-        return handle
+        self._attempt.close(self._cursor, error)
+        self._forget_taken()
 
     @property
     def cursor(self) -> int:
@@ -376,13 +369,9 @@ class Run:
                 modules as that step did.
             strict: Makes each warning of `track` an error.
         """
-        job = self._loop("track")
-
-        def track() -> None:
-            job.track(model, self._running(), self._cursor, rebuild=rebuild, strict=strict)
-
+        track = partial(self._loop("track").track, model, rebuild=rebuild, strict=strict)
         if self._started:
-            track()
+            track(self._running(), self._cursor)
         else:
             self._track_once_started = track
 
@@ -429,9 +418,7 @@ class Run:
             self._bar.show(self._cursor, "".join(name for _, _, name in upcoming))
 
     def _entered(self) -> _native.Engine:
-        if self._engine is None:
-            raise Invalid("enter the run first: `with stepkeep.Run(...) as run:`")
-        return self._engine
+        return self._attempt.engine
 
     def _running(self) -> list[Row]:
         self._entered()

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from . import _native
@@ -13,10 +12,11 @@ from ._steps import whole_number
 Duration: TypeAlias = str | float | timedelta
 
 
-def path_of(what: str, path: Any) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+def path_of(what: str, path: Any) -> str:
+    """As it was written. The library decides what it means, and `Path` would drop `./` and `//`."""
+    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
         raise Invalid(f"{what} must be a path, not {path!r}")
-    return Path(path).absolute()
+    return os.fsdecode(path)
 
 
 def of_type(what: str, value: Any, kind: type) -> Any:
@@ -25,7 +25,7 @@ def of_type(what: str, value: Any, kind: type) -> Any:
     return value
 
 
-def settings(root: Path, **keywords: Any) -> _native.Settings:
+def settings(root: str, **keywords: Any) -> _native.Settings:
     for name in ("resume", "interval", "device_check", "on_commit_error"):
         of_type(name, keywords[name], str)
     for name in ("background", "check_finite", "watch"):

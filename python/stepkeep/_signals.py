@@ -3,10 +3,10 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
 from types import FrameType
 
+from . import _native
 from ._errors import Invalid
 
 
@@ -28,37 +28,65 @@ def _one(name: str | int) -> signal.Signals:
     return found
 
 
-@contextmanager
-def stopping_on(signals: list[signal.Signals], stop: Callable[[], None]) -> Iterator[None]:
-    if signals and threading.current_thread() is not threading.main_thread():
-        raise Invalid("stop_signals needs the main thread; elsewhere, call run.request_stop()")
-    with ExitStack() as stack:
-        for number in signals:
-            stack.callback(_Handler(number, stop).put_back)
-        yield
+class Handler:
+    """One run's handler for one signal. Those of runs that overlap form a chain, in which one
+    whose run has ended stands for the handler before it."""
 
-
-class _Handler:
     def __init__(self, number: signal.Signals, stop: Callable[[], None]) -> None:
-        self._number, self._stop, self._pid, self._received = number, stop, os.getpid(), False
+        if not _on_main_thread():
+            raise Invalid("stop_signals needs the main thread; elsewhere, call run.request_stop()")
+        self._number, self._pid, self._received = number, os.getpid(), False
+        self._stop: Callable[[], None] | None = stop
         # None means that native code installed it, and then Python cannot put it back.
         self._previous = signal.getsignal(number) or signal.SIG_DFL
-        signal.signal(number, self)
+
+    def install(self) -> None:
+        signal.signal(self._number, self)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._pid:
-            # A forked child has no run to stop.
-            self.put_back()
+        handler: object = self
+        heard = repeated = False
+        while isinstance(handler, Handler):
+            if (stop := handler._live_stop()) is not None:
+                stop()
+                heard, repeated = True, repeated or handler._received
+                handler._received = True
+            handler = handler._previous
+        if not heard:
+            _put_back(number)
+        # Not where the program's own handler has passed the signal on, except in a forked child.
+        is_fatal = self._pid != os.getpid() or signal.getsignal(number) is signal.SIG_DFL
+        if handler is signal.SIG_DFL and not heard and is_fatal:
+            signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-            return
-        self._stop()
-        repeated, self._received = self._received, True
-        if callable(self._previous) and self._previous is not signal.default_int_handler:
-            self._previous(number, frame)
+        if callable(handler) and not (heard and handler is signal.default_int_handler):
+            handler(number, frame)
         if repeated and number == signal.SIGINT:
             raise KeyboardInterrupt
 
-    def put_back(self) -> None:
-        # A handler that the program installed over ours since is its latest wish.
-        if signal.getsignal(self._number) is self or os.getpid() != self._pid:
-            signal.signal(self._number, self._previous)
+    def _live_stop(self) -> Callable[[], None] | None:
+        """A forked child has no run to stop."""
+        return self._stop if self._pid == os.getpid() else None
+
+
+def remove(handlers: list[Handler]) -> None:
+    """Ends these handlers, from any thread, and empties the list."""
+    for handler in handlers:
+        handler._stop = None
+    numbers = [handler._number for handler in handlers]
+    if _on_main_thread():
+        _put_back(*numbers)
+    elif numbers:
+        _native.call_on_main_thread(lambda: _put_back(*numbers))
+    handlers.clear()
+
+
+def _put_back(*numbers: int) -> None:
+    """A handler that the program installed over ours is its latest wish, and stays."""
+    for number in numbers:
+        while isinstance(top := signal.getsignal(number), Handler) and top._live_stop() is None:
+            signal.signal(number, top._previous)
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident

@@ -7,6 +7,7 @@ import logging
 import pickle
 import random
 import signal
+import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -366,3 +367,29 @@ def test_signal_handlers_go_when_the_loop_ends(root):
             assert signal.getsignal(signal.SIGTERM) is not before
             step.skip()
         assert signal.getsignal(signal.SIGTERM) is before
+
+
+def test_other_thread_reads_the_newest_artifact_throughout_a_boundary(root):
+    seen = []
+
+    def read():
+        value = run.artifacts["a"]
+        seen.append(value if isinstance(value, bytes) else value.read())
+
+    def read_at_each_return(frame, event, _):
+        if event == "return" and frame.f_code.co_filename.endswith("_loop_job.py"):
+            thread = threading.Thread(target=read)
+            thread.start()
+            thread.join()
+
+    with stepkeep.Run(root) as run:
+        run.start(3)
+        for index in range(3):
+            run.artifacts["a"] = value = b"%d" % index
+            seen.clear()
+            sys.setprofile(read_at_each_return)
+            try:
+                run.boundary(index)
+            finally:
+                sys.setprofile(None)
+            assert set(seen) == {value} and isinstance(run.artifacts["a"], stepkeep.Stored)
