@@ -69,7 +69,7 @@ class Decoder:
             case "python.int":
                 return int(value, 16)
             case "python.OrderedDict":
-                entries = OrderedDict(self.decode(value[0], place))
+                entries = OrderedDict(self.decode(value[0], place).items())
                 vars(entries).update(self.decode(value[1], place))
                 return entries
             case "torch.Parameter":

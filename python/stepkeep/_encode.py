@@ -9,7 +9,7 @@ from . import _generators, _numpy, _registry, _standard, _torch
 from ._errors import Invalid, warn
 from ._layout import Found, View
 from ._native import Device, RawTensor, Record
-from ._place import Place, describe, refuse, type_name
+from ._place import A_KEY, Place, describe, refuse, type_name
 from ._walk import Walk
 
 Other: TypeAlias = Callable[[Any, Place], tuple[str, object] | None]
@@ -50,12 +50,22 @@ class Encoder:
         self._other, self._reads = other, reads
         self._walk = Walk(_VALUE_BYTES, _MAX_REPEATED_BYTES)
         self._tensors: dict[View, tuple[RawTensor, Place]] = {}
-        self._generators = 0
-        self._tensor_bytes = 0
+        self._generators: dict[object, int] = {}
         self.samples: dict[type, Sample] = {}
         """The smallest value of each registered type."""
 
-    def encode(self, value: Any, place: Place, depth: int = 0) -> Any:
+    def encode(self, value: object, root: Place) -> Any:
+        tree = self._value(value, root)
+        if not (self._walk.shares_made and self._reads):
+            return tree
+        # It is within the limit. Tensors that encoding made would come back tied if they stayed
+        # shared, and a decoder that works in place would then act on one twice.
+        del tree
+        self._walk = Walk(_VALUE_BYTES, None)
+        self._tensors.clear()
+        return self._value(value, root)
+
+    def _value(self, value: Any, place: Place, depth: int = 0) -> Any:
         kind = type(value)
         if value is None or kind in (bool, float) or (kind is int and fits(value)):
             return value
@@ -72,7 +82,7 @@ class Encoder:
         if kind is dict:
             return self._entries(value, place, depth)
         if kind is int:
-            return Record("python.int", self.encode(hex(value), place))
+            return Record("python.int", self._value(hex(value), place))
         if kind is set:
             return Record("python.set", self._members(value, place, depth + 1))
         if kind is OrderedDict:
@@ -85,21 +95,20 @@ class Encoder:
             return Record("python.frozenset", self._members(value, place, depth + 1))
         other = self._other
         if other is not None and _is_unusual_array(value) and (reduced := other(value, place)):
-            return Record(reduced[0], self.encode(reduced[1], place, depth))
+            return Record(reduced[0], self._value(reduced[1], place, depth))
         encoded = self._from_torch(value, place) or self._from_numpy(value, place)
         if encoded is not None:
             return encoded
         name, fields = self._reduce(value, place)
-        return Record(name, self.encode(fields, place, depth))
+        return Record(name, self._value(fields, place, depth))
 
     def _reduce(self, value: Any, place: Place) -> tuple[str, object]:
         try:
             if (reduced := _standard.reduce(value)) is not None:
                 return reduced
             if (reduced := _generators.reduce(value)) is not None:
-                # The walk converts an object once, so all its appearances have this number.
-                self._generators += 1
-                return reduced[0], (self._generators - 1, reduced[1])
+                number = self._generators.setdefault(value, len(self._generators))
+                return reduced[0], (number, reduced[1])
         except Invalid as error:
             raise refuse(place, f"cannot be saved: {error}") from None
         if self._other is not None and (reduced := self._other(value, place)) is not None:
@@ -108,7 +117,7 @@ class Encoder:
         raise refuse(place, f"is a {type_name(value)}, which a state cannot hold; {advice}")
 
     def _registered(self, value: Any, place: Place, depth: int) -> Record:
-        kind, before = type(value), self._walk.size + self._tensor_bytes
+        kind, size, data = type(value), self._walk.size, self._walk.data
         registered = _registry.by_type[kind]
         try:
             fields: Any = registered.encode(value)
@@ -117,8 +126,9 @@ class Encoder:
         if type(fields) in (list, dict):
             # An encoder may fill the same container for each value, which is then no repeat.
             fields = fields.copy()
-        record = Record(registered.name, self.encode(fields, place, depth))
-        size = self._walk.size + self._tensor_bytes - before
+        record = Record(registered.name, self._value(fields, place, depth))
+        self._walk.made += self._walk.data > data
+        size = self._walk.size - size + self._walk.data - data
         if kind not in self.samples or size < self.samples[kind].size:
             self.samples[kind] = Sample(value, fields, place, size)
         return record
@@ -129,31 +139,37 @@ class Encoder:
         return [
             item
             if type(item) is int and 0 <= item < 2**64
-            else self.encode(item, (place, i), depth)
+            else self._value(item, (place, i), depth)
             for i, item in enumerate(items)
         ]
 
     def _members(self, members: Collection[object], place: Place, depth: int) -> list[object]:
         """Sorted, because the order of a set differs from one process to the next."""
-        # Encoded first: `repr` would unfold a member that the walk refuses.
-        pairs = zip(members, self._items(members, place, depth), strict=True)
-        return [encoded for _, encoded in sorted(pairs, key=lambda pair: _sort_key(pair[0]))]
+        originals = list(members)
+        items = self._items(originals, place, depth)
+
+        def sort() -> None:
+            pairs = sorted(zip(originals, items, strict=True), key=lambda pair: _sort_key(pair[0]))
+            items[:] = [item for _, item in pairs]
+
+        self._walk.at_end(sort)
+        return items
 
     def _entries(self, entries: dict[Any, Any], place: Place, depth: int) -> object:
         self._walk.count(2 * len(entries))
         if all(type(key) is str or (type(key) in (int, bool) and fits(key)) for key in entries):
             return {
-                self.encode(key, place): self.encode(item, (place, key), depth)
+                self._value(key, place): self._value(item, (place, key), depth)
                 for key, item in entries.items()
             }
         pairs = [
-            (self._key(key, place, depth + 2), self.encode(item, (place, key), depth + 2))
+            (self._key(key, place, depth + 2), self._value(item, (place, key), depth + 2))
             for key, item in entries.items()
         ]
         return Record("python.dict", pairs)
 
     def _key(self, key: object, place: Place, depth: int) -> object:
-        encoded = self.encode(key, f"a key of {describe(place)}", depth)
+        encoded = self._value(key, (place, A_KEY), depth)
         if not _equals_its_copy(key):
             why = "which could not be looked up after a resume; use a name or an index"
             raise refuse(place, f"has a {type_name(key)} as a key, {why}")
@@ -179,6 +195,7 @@ class Encoder:
         if (numpy := _numpy.loaded()) is None:
             return None
         if isinstance(value, numpy.generic):
+            self._walk.made += 1
             return Record("numpy.scalar", self._from_numpy(numpy.array(value), place))
         if isinstance(value, numpy.dtype):
             return Record("numpy.dtype", _numpy.describe_dtype(value, place))
@@ -190,11 +207,12 @@ class Encoder:
         return Record("numpy.array", (self._tensor(_numpy.find(value, place), place), description))
 
     def _tensor(self, found: Found, place: Place) -> object:
-        self._tensor_bytes += found.view.dense_bytes()
+        self._walk.data += found.view.dense_bytes()
         if not self._reads:
             return found.view
         if 0 in found.view.shape:
             # Empty tensors all have one address, and nothing to share.
+            self._walk.made += 1
             return found.raw()
         if found.view not in self._tensors:
             self._tensors[found.view] = found.raw(), place

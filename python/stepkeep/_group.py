@@ -1,14 +1,16 @@
 """A `torch.distributed` process group, as the library's group.
 
-Messages travel by the group's own all-gather. Its store carries only what a collective cannot: that
-a rank has left, and which ranks are waiting. A rank that has left joins no collective, since the
-others may be in one of the job's own.
+Messages travel by the group's own all-gather if that works on the CPU, and otherwise through its
+store: NCCL ends the process at its timeout instead of raising, and needs to be told each rank's
+GPU. The store also carries what a collective cannot: that a rank has left, and which ranks are
+waiting. A rank that has left joins no collective, since the others may be in one of the job's own.
 """
 
 import json
 import sys
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -38,10 +40,15 @@ class Group:
         """How many collectives have ended."""
         self._prefix: str | None = None
         self._parted = False
+        backends = dist.get_backend_config(group).split(",")
+        self._has_cpu = any(backend.startswith("cpu:") for backend in backends)
 
     def meet(self) -> None:
         """Agrees on names in the store, which may outlive an attempt."""
         own = _GREETING + uuid.uuid4().hex.encode()
+        if not self._has_cpu:
+            self._collective(lambda: self._meet_in_store(own.decode()))
+            return
         # Ranks that gave up an earlier run in this process may have left one collective waiting.
         for _ in range(2):
             names = self._gather(own, _FRAME)
@@ -51,6 +58,8 @@ class Group:
         raise RankFailed(_OUT_OF_STEP)
 
     def all_gather(self, message: bytes) -> list[bytes]:
+        if not self._has_cpu:
+            return self._collective(lambda: self._gather_in_store(message))
         frames = self._gather(len(message).to_bytes(_LENGTH) + message, _FRAME)
         lengths = [int.from_bytes(frame[:_LENGTH]) for frame in frames]
         if max(lengths) > 1 << 30:
@@ -77,28 +86,73 @@ class Group:
             # Most likely one of the job's own collectives has failed for want of that rank.
             error.add_note(f"stepkeep: before this, {other}")
 
-    def _device(self) -> object:
-        """The CPU, if the group can use it."""
-        backends = self._dist.get_backend_config(self._group).split(",")
-        kinds = [backend.partition(":")[0] for backend in backends]
-        return "cpu" if "cpu" in kinds else self._group.bound_device_id or kinds[0]
-
-    def _gather(self, data: bytes, size: int) -> list[bytes]:
-        torch, device = self._torch, self._device()
-        own = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
-        frames = [torch.empty(size, dtype=torch.uint8, device=device) for _ in range(self.size)]
+    def _collective(self, exchange: Callable[[], list[bytes]]) -> list[bytes]:
         try:
-            self._wait(self._dist.all_gather(frames, own.to(device), self._group, async_op=True))
+            messages = exchange()
         except RuntimeError as error:
             self._parted = True
             raise self._left() or self._absent(error) from error
         self._done += 1
-        return [bytes(frame.tolist()) for frame in frames]
+        return messages
 
-    def _wait(self, work: Any) -> None:
+    def _gather(self, data: bytes, size: int) -> list[bytes]:
+        torch = self._torch
+        own = torch.frombuffer(bytearray(data[:size].ljust(size, b"\0")), dtype=torch.uint8)
+        frames = [torch.empty(size, dtype=torch.uint8, device="cpu") for _ in range(self.size)]
+
+        def exchange() -> list[bytes]:
+            work = self._dist.all_gather(frames, own, self._group, async_op=True)
+            self._wait(work.is_completed)
+            work.wait()
+            return [bytes(frame.tolist()) for frame in frames]
+
+        return self._collective(exchange)
+
+    def _meet_in_store(self, own: str) -> list[bytes]:
+        """Each rank asks rank 0 under a new name, so no answer to an earlier attempt fits."""
+        store = self._group.get_group_store()
+
+        def answer() -> bool:
+            waiting = [r for r in range(1, self.size) if not store.check([f"{own}/0/{r}"])]
+            for question in (f"stepkeep/question/{rank}" for rank in waiting):
+                if store.check([question]):
+                    store.set(f"{store.get(question).decode()}/answer", own)
+            return not waiting
+
+        if self.rank == 0:
+            self._prefix = own
+            self._wait(answer, self._timeout())
+        else:
+            store.set(f"stepkeep/question/{self.rank}", own)
+            self._wait(lambda: store.check([f"{own}/answer"]), self._timeout())
+            self._prefix = store.get(f"{own}/answer").decode()
+        return self._gather_in_store(b"")
+
+    def _gather_in_store(self, message: bytes) -> list[bytes]:
+        store, timeout = self._group.get_group_store(), self._timeout()
+        *keys, readers = (f"{self._prefix}/{self._done}/{n}" for n in (*range(self.size), "read"))
+        store.set(keys[self.rank], message)
+        self._wait(lambda: store.check(keys), timeout)
+        messages: list[bytes] = store.multi_get(keys)
+        if store.add(readers, 1) == self.size:
+            for key in (*keys, readers):
+                store.delete_key(key)
+        elif self.rank == 0:
+            # Its process may serve the store, so it stays until the others have read.
+            self._wait(lambda: not store.check([readers]), timeout)
+        return messages
+
+    def _timeout(self) -> float:
+        """The group's, which torch keeps with its backend."""
+        backend = self._group._get_backend(self._group._device_types[0])
+        return float(backend.options._timeout.total_seconds())
+
+    def _wait(self, is_done: Callable[[], bool], timeout: float | None = None) -> None:
         began = looked = time.monotonic()
-        while not work.is_completed():
+        while not is_done():
             now = time.monotonic()
+            if timeout is not None and now - began > timeout:
+                raise RuntimeError(f"the group's timeout of {timeout:g} s has passed")
             time.sleep(min(0.005, (now - began) / 8))
             if now - looked > _SLOW_S:
                 if looked == began:
@@ -106,7 +160,6 @@ class Group:
                 looked = now
                 if left := self._left():
                     raise left
-        work.wait()
 
     def _left(self) -> RankFailed | None:
         if (said := self._hear("left")) is not None:

@@ -8,6 +8,9 @@ from ._errors import Invalid
 # A root's name, or a parent and a key. It becomes text only if something goes wrong.
 Place: TypeAlias = "str | tuple[Place, object]"
 
+A_KEY = object()
+"""Stands for the key in the place of a value that is itself a key."""
+
 _NAME_BYTES = 4096
 
 
@@ -16,6 +19,8 @@ def describe(place: Place) -> str:
     if isinstance(place, str):
         return place
     parent, key = place
+    if key is A_KEY:
+        return f"a key of {describe(parent)}"
     shown = json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
     return f"{describe(parent)}[{shown}]"
 

@@ -58,8 +58,8 @@ _CODECS: dict[type, tuple[Callable[[Any], object], Callable[[Any], object]]] = {
     PurePosixPath: (str, PurePosixPath),
     PureWindowsPath: (str, PureWindowsPath),
     date: (attrgetter(*_DATE), lambda parts: date(*parts)),
-    time: (attrgetter(*_TIME), lambda parts: time(*parts[:-1], fold=parts[-1])),  # type: ignore[misc]
-    datetime: (attrgetter(*_DATE, *_TIME), lambda parts: datetime(*parts[:-1], fold=parts[-1])),  # type: ignore[misc]
+    time: (attrgetter(*_TIME), lambda parts: time(*parts[:-1], fold=parts[-1])),
+    datetime: (attrgetter(*_DATE, *_TIME), lambda parts: datetime(*parts[:-1], fold=parts[-1])),
     timedelta: (attrgetter("days", "seconds", "microseconds"), lambda parts: timedelta(*parts)),
     # Only this says whether the zone was given a name.
     timezone: (lambda zone: zone.__getinitargs__(), lambda parts: timezone(*parts)),

@@ -59,7 +59,8 @@ def accelerators() -> list[str]:
     """The kinds of device that this process has initialised, by their names in `torch`."""
     if (torch := loaded()) is None:
         return []
-    kinds = [kind for kind in ("cuda", "xpu") if getattr(torch, kind).is_initialized()]
+    known = [kind for kind in ("cuda", "xpu") if hasattr(torch, kind)]
+    kinds = [kind for kind in known if getattr(torch, kind).is_initialized()]
     # MPS does not say whether it is in use, but its memory does.
     has_mps = torch.backends.mps.is_available() and not torch.mps._is_in_bad_fork()
     return [*kinds, "mps"] if has_mps and torch.mps.driver_allocated_memory() else kinds

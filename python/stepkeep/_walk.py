@@ -16,56 +16,72 @@ _LONG = 256
 
 
 class Walk:
-    def __init__(self, value_bytes: int, max_repeated_bytes: int) -> None:
+    """Without a limit it converts every appearance of an object afresh."""
+
+    def __init__(self, value_bytes: int, max_repeated_bytes: int | None) -> None:
         self._value_bytes, self._limit = value_bytes, max_repeated_bytes
         self._open: set[int] = set()
-        # The object, so that no other takes its id; and its result, size and height.
-        self._done: dict[int, tuple[object, Any, int, int]] = {}
+        # The object, so that no other takes its id; its result; its height, size, data and made.
+        self._done: dict[int, tuple[object, Any, int, int, int, int]] = {}
+        self._at_end: list[Callable[[], None]] = []
         self._repeated = self._deepest = 0
         self.size = 0
-        """The bytes of all that was walked, unfolded."""
+        """The bytes of all that was walked, unfolded, but for its tensors."""
+        self.data = 0
+        """The bytes of its tensors, at each appearance. They are stored once, so have no limit."""
+        self.made = 0
+        """How many results must not be shared, since each conversion makes another."""
+        self.shares_made = False
 
     def count(self, values: int) -> None:
         self.size += values * self._value_bytes
 
     def text(self, text: str | bytes, place: Place) -> Any:
-        if len(text) >= _LONG:
-            if (done := self._done.get(id(text))) is not None:
-                self._repeat(done[2], place)
-                return text
-            self._done[id(text)] = text, text, len(text), 0
         self.size += len(text)
-        return check_text(text, place) if isinstance(text, str) else text
+        if len(text) >= _LONG:
+            if id(text) in self._done:
+                self._repeat(len(text), place)
+                return text
+            self._done[id(text)] = text, text, 0, 0, 0, 0
+        return check_text(text, place) if isinstance(text, str) and not text.isascii() else text
 
     def enter(
         self, value: object, place: Place, depth: int, convert: Callable[[Any, Place, int], Any]
     ) -> Any:
         """Converts a value that may hold others, and that lies inside `depth` containers."""
-        key = id(value)
+        key, deepest = id(value), self._deepest
         if key in self._open:
             raise refuse(place, "contains itself")
-        done = self._done.get(key)
-        bottom = depth if done is None else depth + done[3]
-        if bottom >= MAX_NESTING:
+        done = None if self._limit is None else self._done.get(key)
+        self._deepest = depth if done is None else depth + done[2]
+        if self._deepest >= MAX_NESTING:
             raise refuse(place, f"is nested more than {MAX_NESTING} deep")
-        deepest = self._deepest
         if done is None:
-            size, self._deepest = self.size, depth
+            size, data, made = self.size, self.data, self.made
             self._open.add(key)
             result = convert(value, place, depth + 1)
             self._open.remove(key)
-            bottom = self._deepest
-            self._done[key] = value, result, self.size - size, bottom - depth
+            size, data, made = self.size - size, self.data - data, self.made - made
+            self._done[key] = value, result, self._deepest - depth, size, data, made
         else:
-            result = done[1]
-            self._repeat(done[2], place)
-        self._deepest = max(deepest, bottom)
+            _, result, _, size, data, made = done
+            self.size, self.data, self.made = self.size + size, self.data + data, self.made + made
+            self.shares_made |= made > 0
+            self._repeat(size, place)
+        if deepest > self._deepest:
+            self._deepest = deepest
+        if not self._open:
+            for work in self._at_end:
+                work()
         return result
 
+    def at_end(self, work: Callable[[], None]) -> None:
+        """Puts off work that unfolds a value, such as `repr`, until the whole has passed."""
+        self._at_end.append(work)
+
     def _repeat(self, size: int, place: Place) -> None:
-        self.size += size
         self._repeated += size
-        if self._repeated > self._limit:
+        if self._limit is not None and self._repeated > self._limit:
             raise refuse(
                 place,
                 "repeats an earlier value; each repeat is stored in full, and together they pass "
