@@ -159,6 +159,38 @@ impl Error {
         matches!(self, Self::Storage { cause, .. } if cause.kind() == io::ErrorKind::Interrupted)
     }
 
+    /// An error of the same kind, for a commit's failure that is reported more than once. A job's
+    /// own error cannot be copied, and becomes [`Error::Invalid`].
+    pub(crate) fn duplicate(&self) -> Self {
+        match self {
+            Self::Storage { action, cause } => {
+                let described = || io::Error::new(cause.kind(), cause.to_string());
+                let code = cause.raw_os_error();
+                Self::system(
+                    action.clone(),
+                    code.map_or_else(described, io::Error::from_raw_os_error),
+                )
+            }
+            Self::Corrupt { root, damage } => Self::Corrupt {
+                root: root.clone(),
+                damage: damage.clone(),
+            },
+            Self::Fenced { root } => Self::Fenced { root: root.clone() },
+            Self::Device { message } => Self::Device {
+                message: message.clone(),
+            },
+            other => Self::invalid(other.to_string()),
+        }
+    }
+
+    /// Adds a remark to the message, where that is free text.
+    pub(crate) fn noting(mut self, note: &str) -> Self {
+        if let Self::Storage { action: text, .. } | Self::Invalid { message: text } = &mut self {
+            *text = format!("{text} ({note})");
+        }
+        self
+    }
+
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         let message = message.into();
         Self::Invalid { message }
@@ -179,6 +211,9 @@ impl Error {
         Self::Storage { action, cause }
     }
 }
+
+/// Is called between the pieces of long work, and fails once that is to be given up.
+pub(crate) type AbortCheck<'a> = &'a (dyn Fn() -> Result<()> + Sync);
 
 /// The cause of a call that was cut short on purpose.
 pub(crate) fn interruption() -> io::Error {

@@ -18,6 +18,9 @@ pub const IDENTITY_BYTES: usize = 16 << 20;
 /// more to make durable than its bytes do.
 pub(crate) const SMALL_BYTES: usize = 256 << 10;
 
+/// The most that is read, hashed, copied or written between two looks at whether to abort.
+pub(crate) const UNINTERRUPTED_BYTES: usize = 16 << 20;
+
 /// Refuses a name that is too long. `what` reads like "an artifact name".
 pub(crate) fn check_name(what: &str, name: &str) -> crate::Result<()> {
     if name.len() <= NAME_BYTES {

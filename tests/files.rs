@@ -197,3 +197,25 @@ fn fingerprint_names_a_loop_or_a_broken_link() {
         );
     }
 }
+
+#[test]
+fn path_checks_a_file_again_once_it_was_touched() {
+    use std::os::unix::fs::{FileExt, PermissionsExt};
+    let root = tempfile::tempdir().unwrap();
+    let run = looper(Config::new(root.path()), 1).unwrap();
+    assert!(
+        run.run(&mut Chain::new(), Chain::step)
+            .unwrap()
+            .is_finished()
+    );
+    // A file is taken for untouched only if its last change was a while before its check.
+    std::thread::sleep(std::time::Duration::from_millis(2100));
+    let snapshot = stepkeep::load(&root).unwrap();
+    let stored = snapshot.artifacts().require("0").unwrap();
+    let path = stored.path().unwrap();
+    assert!(path.starts_with(root.path().canonicalize().unwrap()));
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o644)).unwrap();
+    let file = fs::File::options().write(true).open(&path).unwrap();
+    file.write_all_at(b"?", 0).unwrap();
+    assert!(matches!(stored.path(), Err(Error::Corrupt { .. })));
+}

@@ -77,6 +77,10 @@ impl Adapter for Job {
     fn committed(&mut self, artifacts: Artifacts) {
         say(format_args!("durable {}", artifacts.len() - 1));
     }
+
+    fn takes_committed_late(&self) -> bool {
+        true
+    }
 }
 
 fn work(root: &Path) {

@@ -23,6 +23,12 @@ impl Job {
         self.raised.take().map_or(Ok(()), Err)
     }
 
+    /// An optional attribute of the job. Reading a plain one cannot fail.
+    fn flag(&self, name: &'static str) -> Option<bool> {
+        let read = self.call(move |job| job.getattr_opt(name)?.map(|v| v.is_truthy()).transpose());
+        read.unwrap_or(Some(false))
+    }
+
     fn call<T: Send + 'static>(
         &self,
         call: impl FnOnce(&Bound<PyAny>) -> PyResult<T> + Send + 'static,
@@ -87,6 +93,14 @@ impl Adapter for Job {
             job.call_method1("restore", (tree, artifacts::list(&artifacts)))
                 .map(drop)
         })
+    }
+
+    fn takes_committed_late(&self) -> bool {
+        self.flag("takes_committed_late").unwrap_or(true)
+    }
+
+    fn allows_trial_capture(&self) -> bool {
+        self.flag("allows_trial_capture").unwrap_or(false)
     }
 
     fn committed(&mut self, artifacts: Artifacts) {

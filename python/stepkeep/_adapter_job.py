@@ -13,7 +13,10 @@ class Adapter(Protocol):
     """An object that saves and restores a job itself, in place of `run.state` and the rest.
 
     It may also have `committed(artifacts)`, which gets the handles of a capture once that is
-    durable. Every method is called on the loop's thread.
+    durable. The boundary then waits for its commit, unless the adapter has the attribute
+    `takes_committed_late = True`: the handles may then come after the next step has run.
+    `capture` is also tried at the first boundary, unless `allows_trial_capture = False`.
+    Every method is called on the loop's thread.
     """
 
     def capture(self) -> tuple[Any, Mapping[str, Artifact]]:
@@ -27,6 +30,11 @@ class AdapterJob(Job):
     def __init__(self, rng: bool, adapter: Adapter) -> None:
         super().__init__(rng)
         self._adapter = adapter
+        # The engine reads these two.
+        self.takes_committed_late = getattr(adapter, "committed", None) is None or bool(
+            getattr(adapter, "takes_committed_late", False)
+        )
+        self.allows_trial_capture = bool(getattr(adapter, "allows_trial_capture", True))
 
     def capture(self) -> tuple[object, Changes]:
         match self._adapter.capture():

@@ -189,6 +189,10 @@ def _is_their_root(root: Path) -> bool:
 class _Adapter:
     """GPTQModel's adapter, which knows artifacts as paths."""
 
+    # It finds its artifacts in the model at each capture, and uses the paths only in place of
+    # the files of finished modules, which never change.
+    takes_committed_late = True
+
     def __init__(self, inner: Any) -> None:
         self.inner = inner
         self._paths: dict[stepkeep.Stored, Path] = {}

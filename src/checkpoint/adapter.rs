@@ -1,5 +1,8 @@
 //! What a job tells a checkpoint, and what it gets back.
 
+use std::any::type_name;
+use std::cell::Cell;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -38,15 +41,53 @@ pub trait Adapter {
     /// from here on: if their commit fails, it keeps them for the next. (What fits neither the
     /// disk nor the staging budget then has to stay unchanged, or later commits fail.) If this
     /// method fails, nothing is published, and it must not have dropped any.
+    ///
+    /// It can be called again with no step in between: after a failed commit, and for a
+    /// [trial](Adapter::allows_trial_capture).
     fn capture(&mut self) -> Result<Capture<Self::State>>;
 
     /// Takes the job to a stored generation, of which every byte has been verified. Check what
     /// needs checking first and change the job last: after an error the root is as it was.
     fn restore(&mut self, state: Self::State, artifacts: Artifacts) -> Result<()>;
 
-    /// Says that a capture is durable, before the next one is taken. `artifacts` are all those
-    /// of that generation, so the job can keep these handles and free its own copies.
-    fn committed(&mut self, _artifacts: Artifacts) {}
+    /// Says that a capture is durable. `artifacts` are all those of that generation, so the job can
+    /// keep these handles in place of its own copies. It is called within the boundary that
+    /// captured, which therefore waits for the commit, unless [`Adapter::takes_committed_late`].
+    fn committed(&mut self, _artifacts: Artifacts) {
+        IGNORED_BY.set(Some(type_name::<Self>()));
+    }
+
+    /// Whether `committed` may come after later steps have run, though before the next capture, so
+    /// that commits can be made in the background. The handles then lack what those steps added,
+    /// and are older than what they replaced. Such a job must go on listing an artifact in its
+    /// complete captures until it has the handle.
+    ///
+    /// By default only an adapter that does not implement `committed` does, from the second commit
+    /// of an attempt on: the first one shows that it does not.
+    fn takes_committed_late(&self) -> bool {
+        IGNORED_BY.get() == Some(type_name::<Self>())
+    }
+
+    /// Whether `capture` may be called at an attempt's first boundary although no commit is due,
+    /// to find out whether the state can be saved and restored. It is then called twice, and the
+    /// artifacts that it does not give both times are kept for the next commit.
+    fn allows_trial_capture(&self) -> bool {
+        true
+    }
+}
+
+thread_local! {
+    /// The type whose default `committed` has just run. A type, so that an adapter which listens
+    /// is not mistaken for one inside it that does not.
+    static IGNORED_BY: Cell<Option<&'static str>> = const { Cell::new(None) };
+}
+
+/// Calls `committed`, and returns whether the next call may come late.
+pub(super) fn tell_committed(adapter: &mut (impl Adapter + ?Sized), artifacts: Artifacts) -> bool {
+    adapter.committed(artifacts);
+    let late = adapter.takes_committed_late();
+    IGNORED_BY.set(None);
+    late
 }
 
 /// Changes to a job's artifacts.
@@ -107,9 +148,9 @@ impl<S> Capture<S> {
     }
 
     /// A capture that lists every artifact. Give the unchanged ones as [`Stored`](crate::Stored)
-    /// handles, which cost no reading or hashing. The durable ones that it leaves out are removed.
-    /// Those that were given earlier and still wait for a commit stay, since the job has no
-    /// handles to them yet.
+    /// handles, which cost no reading or hashing. Those that it leaves out are removed, also after
+    /// a failed commit. Only one that the job gave away and has no handle to yet stays: it came from
+    /// [`Adapter::hand_over`], or from a capture that did not keep it.
     pub fn complete(state: S) -> Self {
         let artifacts = Handover::new(true);
         Self {

@@ -7,9 +7,9 @@ use bytes::Bytes;
 
 use super::stored::Stored;
 use crate::Result;
-use crate::error::IoContext;
+use crate::error::{AbortCheck, IoContext};
 use crate::state::{Tensor, tensor_file};
-use crate::store::{Blob, Source};
+use crate::store::{Blob, Source, Uncommitted};
 
 /// A finished result of a step, such as a packed layer. It is hashed and written once, however
 /// many generations carry it. A [`Stored`] handle converts into one.
@@ -61,10 +61,13 @@ impl Artifact {
     pub(super) fn into_source(
         self,
         of_path: impl FnOnce(PathBuf, bool) -> Source,
+        abort: AbortCheck,
     ) -> Result<Source> {
         Ok(match self.0 {
             Content::Bytes(bytes) => Source::Memory(bytes.into()),
-            Content::Tensors(tensors) => Source::Memory(Blob(tensor_file::encode(&tensors)?)),
+            Content::Tensors(tensors) => {
+                Source::Memory(Blob(tensor_file::encode(&tensors, abort)?))
+            }
             Content::File { path, frozen } => {
                 // The program may change its directory before a frozen file is read.
                 let path = std::path::absolute(&path).at("find", &path)?;
@@ -81,7 +84,8 @@ impl Artifact {
 impl From<Stored> for Artifact {
     fn from(stored: Stored) -> Self {
         match stored.copy {
-            Some(copy) => Self::frozen_file(copy.keep()),
+            Some(Uncommitted::File(copy)) => Self::frozen_file(copy.keep()),
+            Some(Uncommitted::Memory(bytes)) => Self::bytes(bytes),
             None => Self(Content::Stored(stored)),
         }
     }

@@ -25,6 +25,8 @@ struct Shared {
     publisher: ProcessLocal<Weak<Publisher>>,
     instruments: Instruments,
     commit_requested: AtomicBool,
+    /// Whether the caller has taken handles from here, and so may list artifacts by them.
+    gave_handles: AtomicBool,
     progress: Mutex<(Stats, Table)>,
 }
 
@@ -84,7 +86,8 @@ impl CheckpointHandle {
 
     /// The artifacts of the newest generation that is known to be durable.
     pub fn artifacts(&self) -> Artifacts {
-        Artifacts::new(self.shelf(), lock(&self.0.progress).1.clone())
+        self.0.gave_handles.store(true, Ordering::SeqCst);
+        Artifacts::new(self.shelf(), self.table())
     }
 
     /// The artifact that was last handed over under this name, durable or not.
@@ -92,6 +95,7 @@ impl CheckpointHandle {
     /// It may wait for the commit in flight. An artifact that still waits for a commit is copied
     /// to scratch space. After the run has closed, only what is durable is left.
     pub fn latest(&self, name: &str) -> Result<Option<Stored>> {
+        self.0.gave_handles.store(true, Ordering::SeqCst);
         match self.0.publisher.get().ok().and_then(Weak::upgrade) {
             Some(publisher) => publisher.latest(name),
             None => Ok(self.artifacts().get(name)),
@@ -134,12 +138,22 @@ impl CheckpointHandle {
             publisher: ProcessLocal::new(publisher),
             instruments,
             commit_requested: AtomicBool::new(false),
+            gave_handles: AtomicBool::new(false),
             progress: Mutex::default(),
         }))
     }
 
     pub(super) fn shelf(&self) -> &Arc<Shelf> {
         &self.0.shelf
+    }
+
+    /// The artifacts that are durable in this root.
+    pub(super) fn table(&self) -> Table {
+        lock(&self.0.progress).1.clone()
+    }
+
+    pub(super) fn gave_handles(&self) -> bool {
+        self.0.gave_handles.load(Ordering::SeqCst)
     }
 
     pub(super) fn take_commit_request(&self) -> bool {

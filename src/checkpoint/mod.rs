@@ -20,6 +20,7 @@ mod party;
 mod pipeline;
 mod prepare;
 mod publisher;
+mod reconcile;
 mod schedule;
 mod search;
 mod session;

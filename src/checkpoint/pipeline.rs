@@ -10,7 +10,7 @@ use super::staging::{self, Staging};
 use crate::state::{Value, codec};
 use crate::store::{Blob, Changes, Draft, Format, Source, Task};
 use crate::watch::Watch;
-use crate::{Error, Result};
+use crate::{Error, Result, events};
 
 /// A commit that neither succeeded nor failed leaves the writer in an unknown state.
 const PANICKED: &str = "a commit panicked; start again from the last durable one";
@@ -52,7 +52,7 @@ impl Pipeline {
 
     /// Turns what a job handed over into changes. If it has paths, no commit may be in flight.
     pub(super) fn take(&self, handover: Handover, step: usize) -> Changes {
-        let Publisher { handle, .. } = &*self.publisher;
+        let Publisher { handle, root, .. } = &*self.publisher;
         let of_path = |path, frozen| {
             handle
                 .shelf()
@@ -71,16 +71,44 @@ impl Pipeline {
             let refused = |error: Error| Source::Refused(error.to_string());
             changes.put(
                 &name,
-                artifact.into_source(of_path).unwrap_or_else(refused),
+                artifact
+                    .into_source(of_path, &|| root.check_abort())
+                    .unwrap_or_else(refused),
                 step as u64,
             );
         }
         changes
     }
 
+    /// Refuses now what the next commit would refuse. Handles wait for the commit in flight.
+    pub(super) fn check(&self, changes: &Changes) -> Result<()> {
+        let root = &self.publisher.root;
+        root.check_abort()?;
+        changes.check()?;
+        for (name, put) in &changes.puts {
+            if let Source::File {
+                path, frozen: true, ..
+            } = &put.source
+                && let Err(error) = root.check_plain_file(path)
+            {
+                events::warn(&format!(
+                    "{error}; unless that changes, the commit of {name:?} will fail"
+                ));
+            }
+        }
+        match changes
+            .puts
+            .values()
+            .any(|put| put.source.handle().is_some())
+        {
+            true => self.publisher.core().writer.check_handles(changes),
+            false => Ok(()),
+        }
+    }
+
     /// Copies changes for a later commit into memory. Returns whether that was all of them.
     pub(super) fn hold_in_memory(&mut self, changes: &mut Changes) -> bool {
-        self.staging.hold(changes);
+        self.staging.hold(changes, &self.publisher.root);
         !changes.sources_mut().any(|source| source.is_borrowed())
     }
 
@@ -142,7 +170,8 @@ impl Pipeline {
             check_carried: request.closing,
         });
         let held = self.staging.take_held();
-        staging::check_pins(&mut draft.changes);
+        self.publisher.root.check_abort()?;
+        staging::check_pins(&mut draft.changes, &self.publisher.root)?;
         core.writer.check(draft)?;
         if request.background && self.staging.detach(draft, held, &mut core.writer)? {
             return Ok(true);

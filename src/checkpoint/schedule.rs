@@ -109,13 +109,19 @@ impl Schedule {
 
     /// Whether another step and its commit would miss the deadline, if the loop went on from
     /// the boundary that begins `now`.
-    pub(super) fn is_out_of_time(&self, config: &Config, cursor: usize, now: Duration) -> bool {
+    pub(super) fn is_out_of_time(
+        &self,
+        config: &Config,
+        background: bool,
+        cursor: usize,
+        now: Duration,
+    ) -> bool {
         let step = self
             .steps
             .longest()
             .max(now.saturating_sub(self.step_began));
         let commit = self.commits.longest();
-        let until_next = match (self.is_due(config, cursor, now), config.background) {
+        let until_next = match (self.is_due(config, cursor, now), background) {
             (false, _) => step,
             (true, true) => step.max(commit),
             (true, false) => step + commit,

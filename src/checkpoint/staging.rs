@@ -8,7 +8,7 @@ use bytes::Bytes;
 use crate::Result;
 use crate::buffer::{Buffer, HUGE_PAGE};
 use crate::limits::SMALL_BYTES;
-use crate::store::{Blob, Changes, Draft, Source, Writer};
+use crate::store::{Blob, Changes, Draft, Root, Source, Writer};
 use crate::usage::available_memory;
 
 /// The budget where the available memory cannot be read.
@@ -52,13 +52,13 @@ impl Staging {
     }
 
     /// Copies artifacts that must wait for a later commit, as far as the budget goes.
-    pub(super) fn hold(&mut self, changes: &mut Changes) {
+    pub(super) fn hold(&mut self, changes: &mut Changes, root: &Root) {
         for source in changes.sources_mut() {
             let Source::Memory(blob) = source else {
                 continue;
             };
             let len = blob.len();
-            if self.touched + self.held + len <= self.budget() && own(source).is_ok() {
+            if self.touched + self.held + len <= self.budget() && own(source, root).is_ok() {
                 self.held += len;
             }
         }
@@ -140,8 +140,12 @@ impl Staging {
             end = place.end;
             places.push(place);
         }
+        let root = writer.root();
         let copy = |copies: &mut [(&mut [u8], &[u8])]| {
-            (copies.iter_mut()).for_each(|(target, piece)| target.copy_from_slice(piece));
+            for (target, piece) in copies {
+                root.check_abort()?;
+                target.copy_from_slice(piece);
+            }
             Ok(())
         };
         // As many pieces to a task as make up its size, on average.
@@ -181,11 +185,9 @@ fn place(end: usize, blob: &Blob) -> Range<usize> {
 }
 
 /// Replaces the caller's memory, if that is what `source` is, with a copy of its own.
-fn own(source: &mut Source) -> Result<()> {
+fn own(source: &mut Source, root: &Root) -> Result<()> {
     if let Source::Memory(blob) = source {
-        let mut buffer = Buffer::zeroed(blob.len())?;
-        blob.copy_to(&mut buffer);
-        *source = Source::Held(Blob::from(Bytes::from_owner(buffer)));
+        *source = Source::Held(blob.copy(root)?.into());
     }
     Ok(())
 }
@@ -208,7 +210,9 @@ pub(super) fn rescue(changes: &mut Changes, budget: usize, may_move: bool, write
     // What has a pin may have changed since, so it must not be copied now.
     for put in changes.puts_mut().filter(|put| put.pin.is_none()) {
         let copied = match &put.source {
-            Source::Memory(blob) if blob.len() <= room => own(&mut put.source).is_ok(),
+            Source::Memory(blob) if blob.len() <= room => {
+                own(&mut put.source, writer.root()).is_ok()
+            }
             Source::File {
                 path,
                 frozen: false,
@@ -227,7 +231,7 @@ pub(super) fn rescue(changes: &mut Changes, budget: usize, may_move: bool, write
                 let why = "its commit failed, and it is above the staging budget; give it again";
                 put.source = Source::Refused(why.into());
             }
-            Source::Memory(blob) => put.pin = Some(blob.digest()),
+            Source::Memory(blob) => put.pin = blob.digest(writer.root()).ok(),
             _ => {}
         }
     }
@@ -235,13 +239,15 @@ pub(super) fn rescue(changes: &mut Changes, budget: usize, may_move: bool, write
 }
 
 /// Refuses the memory that has changed since [`rescue`] noted its digest.
-pub(super) fn check_pins(changes: &mut Changes) {
+pub(super) fn check_pins(changes: &mut Changes, root: &Root) -> Result<()> {
     for put in changes.puts_mut() {
-        if let (Some(pin), Source::Memory(blob)) = (put.pin.take(), &put.source)
-            && pin != blob.digest()
+        if let (Some(pin), Source::Memory(blob)) = (put.pin, &put.source)
+            && pin != blob.digest(root)?
         {
             put.source =
                 Source::Refused("it changed after its commit failed; give it again".into());
         }
+        put.pin = None;
     }
+    Ok(())
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::state::{Tensor, tensor_file};
-use crate::store::{Digest, Entry, Loan, Put, Shelf, Sink, Table};
+use crate::store::{Digest, Entry, Put, Shelf, Sink, Table, Uncommitted};
 use crate::{Error, Result};
 
 /// A stored artifact. It is cheap to clone, and works for as long as a retained generation
@@ -17,7 +17,7 @@ pub struct Stored {
     shelf: Arc<Shelf>,
     pub(super) entry: Entry,
     /// Where the bytes are if they were not committed when the handle was made.
-    pub(super) copy: Option<Arc<Loan>>,
+    pub(super) copy: Option<Uncommitted>,
 }
 
 impl Stored {
@@ -57,11 +57,10 @@ impl Stored {
 
     /// Reads the bytes, and checks them against the digest.
     pub fn read(&self) -> Result<Bytes> {
-        let bytes = match &self.copy {
+        match &self.copy {
             Some(copy) => self.shelf.read_copy(copy, self.entry.at),
-            None => self.shelf.read(self.entry.at),
-        };
-        bytes.map(Bytes::from_owner)
+            None => self.shelf.read(self.entry.at).map(Bytes::from_owner),
+        }
     }
 
     /// Passes the bytes on, a chunk at a time, and fails at the end if they were not the right ones.
@@ -81,12 +80,13 @@ impl Stored {
 
     /// A plain, read-only file with the bytes, for other programs to open.
     ///
-    /// A large artifact, or one that was given as a file, is not copied or hashed again. A small
+    /// The file is checked against the digest, unless it is untouched since it last was. A large
+    /// artifact, or one that was given as a file, is not copied. A small
     /// one is extracted: into the run's scratch space, or, after [`load`](crate::load), into a
     /// temporary folder that goes with the last handle.
     pub fn path(&self) -> Result<PathBuf> {
         match &self.copy {
-            Some(copy) => Ok(copy.keep()),
+            Some(copy) => self.shelf.path_of_copy(copy, self.entry.at),
             None => self.shelf.path(self.entry.at),
         }
     }

@@ -161,6 +161,10 @@ impl Adapter for Job {
         lock(&self.trial.told).committed.push(self.captured);
         self.stored = artifacts;
     }
+
+    fn takes_committed_late(&self) -> bool {
+        true
+    }
 }
 
 impl Drop for Job {

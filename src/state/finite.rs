@@ -1,37 +1,41 @@
 //! Looking for NaN and infinity.
 
 use super::place::{Place, Step};
-use super::{DType, Tensor, Value};
+use super::{DType, Value};
 use crate::Result;
+use crate::error::AbortCheck;
+use crate::limits::UNINTERRUPTED_BYTES;
 
 /// Refuses a tree that holds NaN or infinity, naming the first place.
-pub(crate) fn check_finite(tree: &Value) -> Result<()> {
-    check(tree, &Place::root("state"))
+pub(crate) fn check_finite(tree: &Value, abort: AbortCheck) -> Result<()> {
+    check(tree, &Place::root("state"), abort)
 }
 
-fn check(value: &Value, place: &Place) -> Result<()> {
+fn check(value: &Value, place: &Place, abort: AbortCheck) -> Result<()> {
     let refuse =
         |what| Err(place.error(format_args!("{what}, so check_finite refuses the commit")));
     match value {
         Value::Float(float) if !float.is_finite() => refuse(format!("is {float}")),
-        Value::Tensor(tensor) if !is_finite(tensor) => {
+        Value::Tensor(tensor) => {
             let (dtype, shape) = (tensor.dtype(), tensor.shape());
-            refuse(format!("the {dtype} {shape:?} tensor has NaN or infinity"))
+            let mut pieces = tensor.bytes().chunks(UNINTERRUPTED_BYTES);
+            pieces.try_for_each(|piece| match is_finite(dtype, piece) {
+                true => abort(),
+                false => refuse(format!("the {dtype} {shape:?} tensor has NaN or infinity")),
+            })
         }
         Value::List(items) | Value::Tuple(items) => (items.iter().enumerate())
-            .try_for_each(|(index, item)| check(item, &place.child(Step::Index(index)))),
-        Value::Map(map) => {
-            (map.iter()).try_for_each(|(key, item)| check(item, &place.child(Step::Key(key))))
-        }
-        Value::Record(record) => check(record.value(), &place.child(Step::Inside)),
+            .try_for_each(|(index, item)| check(item, &place.child(Step::Index(index)), abort)),
+        Value::Map(map) => (map.iter())
+            .try_for_each(|(key, item)| check(item, &place.child(Step::Key(key)), abort)),
+        Value::Record(record) => check(record.value(), &place.child(Step::Inside), abort),
         _ => Ok(()),
     }
 }
 
-fn is_finite(tensor: &Tensor) -> bool {
-    let bytes = tensor.bytes();
+fn is_finite(dtype: DType, bytes: &[u8]) -> bool {
     // The exponent lies in the top two bytes, and is all ones in NaN and infinity.
-    match tensor.dtype() {
+    match dtype {
         DType::F16 => none_has::<2>(bytes, 0x7c00),
         DType::BF16 => none_has::<2>(bytes, 0x7f80),
         DType::F32 | DType::C64 => none_has::<4>(bytes, 0x7f80),

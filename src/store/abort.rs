@@ -8,12 +8,19 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use super::disk::{Blocks, Create, DirectWriter, Disk, FileReader, FileWriter, Kind, Lock, Stat};
-use super::layout::Env;
+use super::layout::{Env, Root};
+use crate::error::IoContext;
+use crate::limits::UNINTERRUPTED_BYTES as STRETCH;
 
-/// The most that is read or written between two looks at the flag.
-const STRETCH: usize = 32 << 20;
+impl Root {
+    /// For long work that does not touch the disk, such as hashing and copying.
+    pub(crate) fn check_abort(&self) -> crate::Result<()> {
+        self.disk.check_abort().at("go on with", &self.path)
+    }
+}
 
 impl Env {
     pub(crate) fn aborting_on(self, flag: Arc<AtomicBool>) -> Self {
@@ -46,6 +53,10 @@ impl<T> Abortable<T> {
 }
 
 impl Disk for Abortable<Arc<dyn Disk>> {
+    fn check_abort(&self) -> io::Result<()> {
+        self.check()
+    }
+
     fn create(&self, path: &Path, mode: Create) -> io::Result<Box<dyn FileWriter>> {
         let file = self.inner.create(path, mode)?;
         // The journal should still say what happened.
@@ -154,5 +165,9 @@ impl FileReader for Abortable<Box<dyn FileReader>> {
 
     fn sync(&self) -> io::Result<()> {
         self.inner.sync()
+    }
+
+    fn changed_at(&self) -> Option<Duration> {
+        self.inner.changed_at()
     }
 }

@@ -2,6 +2,9 @@
 //!
 //! The hashers run ahead of the lanes that write. Files are synced only once many are written,
 //! so that the disk is never idle in between.
+//!
+//! Another thread may write to the caller's memory meanwhile. So a name always comes from a copy
+//! of our own, which is also what goes to the disk.
 
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
@@ -13,7 +16,7 @@ use indexmap::IndexMap;
 use super::changes::{Blob, Source};
 use super::digest::{Digest, Location, ObjectRef};
 use super::disk::{FileReader, FileWriter, Kind};
-use super::hashers::{self, Hashers};
+use super::hashers::Hashers;
 use super::lanes::{Lanes, Written};
 use super::layout::Root;
 use super::ledger::Ledger;
@@ -22,11 +25,13 @@ use crate::buffer::Buffer;
 use crate::error::IoContext;
 use crate::limits::SMALL_BYTES;
 use crate::sync::lock;
-use crate::{Error, Result};
+use crate::{Error, Result, events};
 
 /// A pack stays while any artifact in it does, so its size bounds what one artifact can pin.
 /// Several small ones are also hashed and written at once.
 const PACK_BYTES: usize = 4 << 20;
+/// How much of the caller's small artifacts is copied before their packs are written.
+const COPIED_BYTES: usize = 8 * PACK_BYTES;
 /// How many written files may wait for their sync, each with a descriptor.
 const UNSYNCED_FILES: usize = 32;
 
@@ -37,6 +42,26 @@ pub(super) struct Item<'a> {
     pub(super) artifact: bool,
     /// Where the artifact of this name lies now.
     pub(super) before: Option<Location>,
+}
+
+/// Bytes to store.
+#[derive(Clone, Copy)]
+struct Content<'a> {
+    blob: &'a Blob,
+    /// Whether they are the caller's.
+    borrowed: bool,
+}
+
+/// A small artifact: its position among the items, its bytes, and where its name lies now.
+type Small<'a> = (usize, Content<'a>, Option<Location>);
+
+/// Gives the lanes an answer for each blob that was not hashed, even after a panic.
+struct Answers<'a>(&'a [(Content<'a>, OnceLock<Option<Digest>>)]);
+
+impl Drop for Answers<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|(_, digest)| _ = digest.set(None));
+    }
 }
 
 pub(super) struct Batch<'a> {
@@ -77,13 +102,16 @@ impl<'a> Batch<'a> {
     pub(super) fn place(&mut self, items: &[Item]) -> Result<Vec<Location>> {
         let (mut placed, mut large, mut small) = (Vec::new(), Vec::new(), Vec::new());
         for (position, item) in items.iter().enumerate() {
+            let borrowed = item.source.is_borrowed();
             match item.source {
                 Source::Memory(blob) | Source::Held(blob)
                     if item.artifact && blob.len() < SMALL_BYTES =>
                 {
-                    small.push((position, blob, item.before));
+                    small.push((position, Content { blob, borrowed }, item.before));
                 }
-                Source::Memory(blob) | Source::Held(blob) => large.push((position, blob)),
+                Source::Memory(blob) | Source::Held(blob) => {
+                    large.push((position, Content { blob, borrowed }))
+                }
                 Source::File { path, expect, .. } => {
                     placed.push((position, Location::whole(self.copy(path, *expect)?)));
                 }
@@ -104,9 +132,23 @@ impl<'a> Batch<'a> {
         Ok(placed.into_iter().map(|(_, at)| at).collect())
     }
 
-    /// Stores one blob as an object.
+    /// Stores one blob of our own as an object.
     pub(super) fn put(&mut self, blob: &Blob) -> Result<ObjectRef> {
-        Ok(self.write_all(&[blob])?[0])
+        Ok(self.write_all(&[Content {
+            blob,
+            borrowed: false,
+        }])?[0])
+    }
+
+    /// The same for a blob that may hold the caller's memory.
+    pub(super) fn put_borrowed(&mut self, blob: &Blob) -> Result<ObjectRef> {
+        match blob.len() < SMALL_BYTES {
+            true => self.put(&blob.copy(&self.workspace.root)?.into()),
+            false => Ok(self.write_all(&[Content {
+                blob,
+                borrowed: true,
+            }])?[0]),
+        }
     }
 
     /// Makes every file durable, and returns them.
@@ -116,101 +158,152 @@ impl<'a> Batch<'a> {
     }
 
     /// Stores blobs as objects.
-    fn write_all(&mut self, blobs: &[&Blob]) -> Result<Vec<ObjectRef>> {
+    fn write_all(&mut self, contents: &[Content]) -> Result<Vec<ObjectRef>> {
         let mut objects = Vec::new();
-        for group in blobs.chunks(UNSYNCED_FILES) {
-            let Self {
-                workspace,
-                hashers,
-                lanes,
-                ledger,
-                files,
-                ..
-            } = &*self;
-            let (workspace, hashers, lanes, ledger) = (*workspace, *hashers, *lanes, *ledger);
-            let hashed: Vec<_> = group.iter().map(|blob| (*blob, OnceLock::new())).collect();
-            let hash = || {
-                for (blob, digest) in &hashed {
-                    digest.get_or_init(|| hashers::digest(&blob.0));
-                }
-            };
-            let claimed = Mutex::new(HashSet::new());
-            let store = |(blob, digest): &(&Blob, OnceLock<Digest>)| {
-                let (digest, len) = (*digest.wait(), blob.len() as u64);
-                let is_new = !files.contains_key(&digest)
-                    && !ledger.is_present(digest)
-                    && lock(&claimed).insert(digest);
-                let written = is_new.then(|| lanes.write(workspace, blob)).transpose()?;
-                Ok((ObjectRef { digest, len }, written))
-            };
-            let store = || lanes.threads.try_map(hashed.iter().collect(), store);
-            let stored = match group {
-                [blob] if blob.len() < SMALL_BYTES => {
-                    hash();
-                    store()
-                }
-                _ => hashers.beside(hash, store),
-            };
-            for (object, written) in stored? {
-                objects.push(object);
-                written
-                    .into_iter()
-                    .for_each(|written| self.keep(object, written));
+        for group in contents.chunks(UNSYNCED_FILES) {
+            for (content, (object, written)) in group.iter().zip(self.write_new(group)?) {
+                objects.push(match written {
+                    _ if self.has(object.digest) => object,
+                    Some(written) => {
+                        self.keep(object, written);
+                        object
+                    }
+                    // It was left to another blob with the same bytes, and those have changed.
+                    None => self.write_all(&[*content])?[0],
+                });
             }
             self.sync_if_many()?;
         }
         Ok(objects)
     }
 
-    /// Stores small artifacts back to back, each distinct content once.
-    fn pack(
-        &mut self,
-        small: &[(usize, &Blob, Option<Location>)],
-        placed: &mut Vec<(usize, Location)>,
-    ) -> Result<()> {
-        if small.is_empty() {
-            return Ok(());
+    /// Hashes each blob, and writes those that the root lacks, each distinct content once.
+    fn write_new(&self, group: &[Content]) -> Result<Vec<(ObjectRef, Option<Written>)>> {
+        let Self {
+            workspace,
+            hashers,
+            lanes,
+            ledger,
+            files,
+            ..
+        } = self;
+        let hashed: Vec<_> = group.iter().map(|c| (*c, OnceLock::new())).collect();
+        let hash = || {
+            let answers = Answers(&hashed);
+            for (content, digest) in answers.0 {
+                digest.get_or_init(|| content.blob.digest(&workspace.root).ok());
+            }
+        };
+        let claimed = Mutex::new(HashSet::new());
+        let store = |(content, digest): &(Content, OnceLock<Option<Digest>>)| {
+            let Content { blob, borrowed } = *content;
+            let digest = digest
+                .wait()
+                .ok_or_else(|| Error::aborted("hash an object"))?;
+            let is_new = !files.contains_key(&digest)
+                && !ledger.is_present(digest)
+                && lock(&claimed).insert(digest);
+            let (written, digest) = match (is_new, borrowed) {
+                (false, _) => (None, digest),
+                (true, false) => (Some(lanes.write(workspace, blob)?), digest),
+                (true, true) => {
+                    let (written, digest) = lanes.write_borrowed(workspace, hashers, blob)?;
+                    (Some(written), digest)
+                }
+            };
+            let len = blob.len() as u64;
+            Ok((ObjectRef { digest, len }, written))
+        };
+        let store = || lanes.threads.try_map(hashed.iter().collect(), store);
+        let stored = match group {
+            [Content { blob, .. }] if blob.len() < SMALL_BYTES => {
+                hash();
+                store()
+            }
+            _ => hashers.beside(hash, store),
+        }?;
+        for ((object, _), (_, first)) in stored.iter().zip(&hashed) {
+            if *first.wait() != Some(object.digest) {
+                events::warn(&format!(
+                    "another thread changed a value of {} bytes while it was saved, so what is \
+                     stored may be partly old and partly new; make the commit wait for that work",
+                    object.len
+                ));
+            }
         }
-        let hash = |(_, blob, _): &(_, &Blob, _)| hashers::digest_alone(&blob.0);
-        let digests = self.hashers.map(small, hash);
+        Ok(stored)
+    }
+
+    /// Stores small artifacts back to back, each distinct content once.
+    fn pack(&mut self, mut small: &[Small], placed: &mut Vec<(usize, Location)>) -> Result<()> {
+        let mut packed = HashMap::new();
+        while !small.is_empty() {
+            let mut copied = 0;
+            let fits = |(_, content, _): &&Small| {
+                copied += usize::from(content.borrowed) * content.blob.len();
+                copied <= COPIED_BYTES
+            };
+            let (now, later) = small.split_at(small.iter().take_while(fits).count());
+            placed.extend(self.pack_at_once(now, &mut packed)?);
+            small = later;
+        }
+        Ok(())
+    }
+
+    /// `packed` says where the contents lie that were packed before, and learns of these.
+    fn pack_at_once(
+        &mut self,
+        small: &[Small],
+        packed: &mut HashMap<Digest, Location>,
+    ) -> Result<Vec<(usize, Location)>> {
+        let root = &self.workspace.root;
+        let own = |(_, Content { blob, borrowed }, _): &Small| {
+            root.check_abort()?;
+            let bytes = match &blob.0[..] {
+                [bytes] if !borrowed => bytes.clone(),
+                _ => blob.copy(root)?,
+            };
+            Ok((Digest::of(&bytes), bytes))
+        };
+        let owned: Result<Vec<_>> = self.hashers.map(small, own).into_iter().collect();
 
         let mut packs: Vec<(Blob, usize)> = Vec::new();
-        let mut slots = HashMap::new();
-        let mut packed = Vec::new();
-        for (&(position, blob, before), digest) in small.iter().zip(digests) {
-            let len = blob.len() as u64;
+        let (mut slots, mut placed, mut waiting) = (HashMap::new(), Vec::new(), Vec::new());
+        for (&(position, _, before), (digest, bytes)) in small.iter().zip(owned?) {
+            let len = bytes.len() as u64;
             let content = ObjectRef { digest, len };
             let known = (before.into_iter().chain([Location::whole(content)]))
                 .find(|at| at.content == content && self.has(at.object.digest));
-            match known {
+            match known.or_else(|| packed.get(&digest).copied()) {
                 Some(at) => placed.push((position, at)),
                 None => {
                     let slot = slots
                         .entry(digest)
-                        .or_insert_with(|| append(&mut packs, blob));
-                    packed.push((position, content, *slot));
+                        .or_insert_with(|| append(&mut packs, bytes));
+                    waiting.push((position, content, *slot));
                 }
             }
         }
 
-        let blobs: Vec<_> = packs.iter().map(|(blob, _)| blob).collect();
-        let objects = self.write_all(&blobs)?;
-        placed.extend(
-            packed
-                .into_iter()
-                .map(|(position, content, (pack, offset))| {
-                    let object = objects[pack];
-                    (
-                        position,
-                        Location {
-                            content,
-                            object,
-                            offset,
-                        },
-                    )
-                }),
-        );
-        Ok(())
+        let packs: Vec<_> = packs
+            .iter()
+            .map(|(blob, _)| Content {
+                blob,
+                borrowed: false,
+            })
+            .collect();
+        let objects = self.write_all(&packs)?;
+        for (position, content, (pack, offset)) in waiting {
+            let object = objects[pack];
+            let at = Location {
+                content,
+                object,
+                offset,
+            };
+            packed.insert(content.digest, at);
+            placed.push((position, at));
+        }
+        Ok(placed)
     }
 
     /// Copies a file, hashing it on the way.
@@ -273,12 +366,13 @@ impl<'a> Batch<'a> {
     }
 }
 
-/// Adds a blob to the last pack, or to a new one if that is full. Returns the pack and offset.
-fn append(packs: &mut Vec<(Blob, usize)>, blob: &Blob) -> (usize, u64) {
-    let room = packs.pop_if(|(_, len)| *len + blob.len() <= PACK_BYTES);
+/// Adds bytes to the last pack, or to a new one if that is full. Returns the pack and offset.
+fn append(packs: &mut Vec<(Blob, usize)>, bytes: Bytes) -> (usize, u64) {
+    let room = packs.pop_if(|(_, len)| *len + bytes.len() <= PACK_BYTES);
     let (mut pack, offset) = room.unwrap_or_default();
-    pack.0.extend(blob.0.iter().cloned());
-    packs.push((pack, offset + blob.len()));
+    let end = offset + bytes.len();
+    pack.0.push(bytes);
+    packs.push((pack, end));
     (packs.len() - 1, offset as u64)
 }
 
@@ -294,15 +388,21 @@ impl Root {
             .err()
             .map(|_| Bytes::from_owner(bytes))
     }
+
+    /// Refuses a path that cannot be given as an artifact.
+    pub(crate) fn check_plain_file(&self, path: &Path) -> Result<()> {
+        if self.disk.stat(path).at("read the artifact", path)?.kind != Kind::File {
+            let path = path.display();
+            return Err(Error::invalid(format!(
+                "the artifact {path} is not a plain file"
+            )));
+        }
+        Ok(())
+    }
 }
 
 /// Opens a file that was given as an artifact.
 pub(super) fn open_plain_file(root: &Root, path: &Path) -> Result<Box<dyn FileReader>> {
-    if root.disk.stat(path).at("read the artifact", path)?.kind != Kind::File {
-        let path = path.display();
-        return Err(Error::invalid(format!(
-            "the artifact {path} is not a plain file"
-        )));
-    }
+    root.check_plain_file(path)?;
     root.disk.open(path).at("read the artifact", path)
 }

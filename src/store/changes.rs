@@ -8,8 +8,11 @@ use bytes::Bytes;
 use indexmap::IndexMap;
 
 use super::digest::{Digest, Location};
-use super::layout::Format;
+use super::layout::{Format, Root};
 use super::workspace::Temp;
+use crate::buffer::Buffer;
+use crate::limits::UNINTERRUPTED_BYTES;
+use crate::{Error, Result, limits};
 
 /// Bytes in memory, as segments that are stored end to end.
 #[derive(Clone, Default)]
@@ -20,8 +23,8 @@ impl Blob {
         self.0.iter().map(Bytes::len).sum()
     }
 
-    pub(crate) fn digest(&self) -> Digest {
-        super::hashers::digest(&self.0)
+    pub(crate) fn digest(&self, root: &Root) -> Result<Digest> {
+        super::hashers::digest(&self.0, &|| root.check_abort())
     }
 
     /// The first `len` bytes in stretches of `stretch`, and the rest. Each is a list of pieces.
@@ -40,13 +43,15 @@ impl Blob {
         (stretches, rest)
     }
 
-    /// Copies the bytes to the start of `free`, and returns the rest of it, if they fit.
-    pub(crate) fn copy_to<'a>(&self, mut free: &'a mut [u8]) -> Option<&'a mut [u8]> {
-        for segment in &self.0 {
-            free.split_off_mut(..segment.len())?
-                .copy_from_slice(segment);
+    /// A copy in one piece, which no one else can change.
+    pub(crate) fn copy(&self, root: &Root) -> Result<Bytes> {
+        let (mut copy, mut end) = (Buffer::zeroed(self.len())?, 0);
+        for piece in self.0.iter().flat_map(|s| s.chunks(UNINTERRUPTED_BYTES)) {
+            root.check_abort()?;
+            copy[end..end + piece.len()].copy_from_slice(piece);
+            end += piece.len();
         }
-        Some(free)
+        Ok(Bytes::from_owner(copy))
     }
 }
 
@@ -80,16 +85,36 @@ pub(crate) enum Source {
 }
 
 impl Source {
+    /// Where the content lies in the root, if it was given as a handle.
+    pub(crate) fn handle(&self) -> Option<Location> {
+        match self {
+            Self::Placed { at, spool: None } => Some(*at),
+            _ => None,
+        }
+    }
+
     /// Whether the caller may change it once the boundary has returned.
     pub(crate) fn is_borrowed(&self) -> bool {
         matches!(self, Self::Memory(_) | Self::File { frozen: false, .. })
     }
 }
 
+/// How an artifact was given, which says what it means if a complete capture leaves it out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// The job gave it away, and cannot list it until it gets a handle.
+    HandedOver,
+    /// A capture listed it, and the job may or may not have kept it.
+    Captured,
+    /// The job has kept it, and lists it for as long as it wants it.
+    Retained,
+}
+
 #[derive(Clone)]
 pub(crate) struct Put {
     pub(crate) source: Source,
     pub(crate) step: u64,
+    pub(crate) origin: Origin,
     /// For memory that is still the caller's after a failed commit: what it held then.
     pub(crate) pin: Option<Digest>,
 }
@@ -98,12 +123,23 @@ pub(crate) struct Put {
 #[derive(Clone, Default)]
 pub(crate) struct Changes {
     /// Whether every artifact that is not put is removed.
-    pub(super) complete: bool,
-    pub(super) removed: BTreeSet<Arc<str>>,
-    pub(super) puts: IndexMap<Arc<str>, Put>,
+    pub(crate) complete: bool,
+    pub(crate) removed: BTreeSet<Arc<str>>,
+    pub(crate) puts: IndexMap<Arc<str>, Put>,
 }
 
 impl Changes {
+    /// Refuses a name or an artifact that no commit could store.
+    pub(crate) fn check(&self) -> Result<()> {
+        for (name, put) in &self.puts {
+            limits::check_name("an artifact name", name)?;
+            if let Source::Refused(why) = &put.source {
+                return Err(Error::invalid(format!("artifact {name:?}: {why}")));
+            }
+        }
+        Ok(())
+    }
+
     /// Forgets all changes so far, and starts from no artifacts.
     pub(crate) fn start_over(&mut self) {
         *self = Self {
@@ -118,6 +154,7 @@ impl Changes {
             Put {
                 source,
                 step,
+                origin: Origin::HandedOver,
                 pin: None,
             },
         );
@@ -128,8 +165,8 @@ impl Changes {
         self.removed.insert(name.into());
     }
 
-    /// Adds changes that were made after these. A complete map removes only what is durable:
-    /// whoever gave it has no handle yet to the artifacts that still wait here.
+    /// Adds changes that were made after these. A complete map removes only what is durable,
+    /// and none of the artifacts that still wait here.
     pub(crate) fn extend(&mut self, later: Self) {
         self.complete |= later.complete;
         later.removed.iter().for_each(|name| self.remove(name));

@@ -70,6 +70,7 @@ impl Writer {
             if self.ledger.reaches(digest) {
                 continue;
             }
+            self.root.forget(digest);
             // A rename, not an unlink: it fails once this writer is fenced, and the late unlink
             // cannot hit the same object if the next commit writes it again.
             let (from, to) = (

@@ -1,6 +1,5 @@
 //! A commit: store what is new, publish `CURRENT`, and only then believe it.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::batch::{Batch, Files, Item, open_plain_file};
@@ -8,11 +7,10 @@ use super::changes::{Blob, Changes, Draft, Source};
 use super::current::Listed;
 use super::digest::{Digest, Location, ObjectRef};
 use super::edit::Edit;
-use super::generation::{Generation, name_artifacts};
+use super::generation::Generation;
 use super::index::{self, Level, Table};
 use super::layout::OBJECTS;
 use super::manifest::{self, Manifest};
-use super::objects::split_damage;
 use super::writer::{Standing, Writer};
 use crate::{Error, Result, limits};
 
@@ -37,21 +35,8 @@ impl Writer {
             )));
         }
         let (changes, table) = (&draft.changes, self.table());
-        for (name, put) in &changes.puts {
-            limits::check_name("an artifact name", name)?;
-            match &put.source {
-                Source::Refused(why) => {
-                    return Err(Error::invalid(format!("artifact {name:?}: {why}")));
-                }
-                Source::Placed { at, spool: None } if !self.vouches_for(at.object) => {
-                    return Err(Error::invalid(format!(
-                        "artifact {name:?} was given as a handle to bytes that this root does \
-                         not hold: it is from another root, or was replaced and collected"
-                    )));
-                }
-                _ => {}
-            }
-        }
+        changes.check()?;
+        self.check_handles(changes)?;
         let untouched = |name: &&Arc<str>| !changes.puts.contains_key(*name);
         let gone = changes
             .puts
@@ -70,6 +55,23 @@ impl Writer {
         }
     }
 
+    /// Refuses a handle to bytes that the root does not hold.
+    pub(crate) fn check_handles(&self, changes: &Changes) -> Result<()> {
+        for (name, put) in &changes.puts {
+            if put
+                .source
+                .handle()
+                .is_some_and(|at| !self.vouches_for(at.object))
+            {
+                return Err(Error::invalid(format!(
+                    "artifact {name:?} was given as a handle to bytes that this root does not \
+                     hold: it is from another root, or was replaced and collected"
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// Whether a handle may name the object. A lost one passes here, and is reported as damage.
     fn vouches_for(&self, object: ObjectRef) -> bool {
         self.ledger.is_present(object.digest) || self.lost.iter().any(|(o, _)| *o == object)
@@ -84,6 +86,7 @@ impl Writer {
     /// longer needs the caller's memory or files. After a failure the draft is unchanged.
     pub(crate) fn spool(&mut self, draft: &mut Draft, wanted: &[bool]) -> Result<()> {
         let (places, files) = self.guarded(|writer| {
+            writer.examine_suspects()?;
             let table = writer.table();
             let all = items(draft, &table).zip(wanted);
             let picked: Vec<_> = all.filter_map(|(item, w)| w.then_some(item)).collect();
@@ -126,6 +129,7 @@ impl Writer {
             if draft.check_carried {
                 writer.find_lost()?;
             }
+            writer.examine_suspects()?;
             let (head, edit, files) = writer.write_objects(draft)?;
             writer.drop_passed_over()?;
             writer.pins.refresh();
@@ -145,30 +149,8 @@ impl Writer {
         })
     }
 
-    /// Checks that the head's artifacts and large parts are still there, without reading them.
-    pub(crate) fn check_head(&mut self) -> Result<()> {
-        self.guarded(|writer| {
-            writer.find_lost()?;
-            let head = writer.head.as_ref();
-            head.map_or(Ok(()), |h| {
-                writer.refuse_lost(&writer.batch(), &h.table, &h.parts)
-            })
-        })
-    }
-
-    fn batch(&self) -> Batch<'_> {
+    pub(super) fn batch(&self) -> Batch<'_> {
         Batch::new(self.workspace(), &self.hashers, &self.lanes, &self.ledger)
-    }
-
-    /// Looks for objects that went missing, or were cut, since they were written or verified.
-    fn find_lost(&mut self) -> Result<()> {
-        for object in self.ledger.all_present() {
-            if let Err(damage) = split_damage(self.root.check_present(object))? {
-                self.ledger.set_trusted(object.digest, false);
-                self.lost.extend(damage.into_iter().map(|d| (object, d)));
-            }
-        }
-        Ok(())
     }
 
     fn write_objects(&self, draft: &Draft) -> Result<(Generation, Edit, Files)> {
@@ -177,15 +159,17 @@ impl Writer {
         };
         let mut batch = self.batch();
         let table = self.table();
-        let places = batch.place(&items(draft, &table).collect::<Vec<_>>())?;
+        let mut places = batch.place(&items(draft, &table).collect::<Vec<_>>())?;
+        self.salvage(&mut batch, &mut places)?;
         let (parts, artifacts) = places.split_at(draft.parts.len());
         let parts: Vec<_> = parts.iter().map(|at| at.object).collect();
         let mut edit = Edit::new(table, self.next_order, &draft.changes, artifacts);
-        self.refuse_lost(&batch, &edit.table, &parts)?;
+        self.salvage_carried(&mut batch, &mut edit)?;
+        self.refuse_lost(&batch, &edit.table, parts.iter().copied())?;
 
         let mut continuation = Blob::from(manifest::encode_parts(&parts)?);
         continuation.0.extend(draft.body.0.iter().cloned());
-        let continuation = batch.put(&continuation)?;
+        let continuation = batch.put_borrowed(&continuation)?;
         let levels = self.write_index(&mut batch, &mut edit)?;
         let job = match job.filter(|job| batch.has(job.digest)) {
             Some(job) => job,
@@ -216,25 +200,6 @@ impl Writer {
             table,
         };
         Ok((head, edit, batch.finish()?))
-    }
-
-    /// Fails if the new generation would name a lost object that this commit does not rewrite.
-    fn refuse_lost(&self, batch: &Batch, table: &Table, parts: &[ObjectRef]) -> Result<()> {
-        if self.lost.is_empty() {
-            return Ok(());
-        }
-        let needed = table.values().map(|entry| &entry.at.object).chain(parts);
-        let needed: BTreeSet<_> = needed.filter(|o| !batch.has(o.digest)).collect();
-        let lost = self
-            .lost
-            .iter()
-            .filter(|(object, _)| needed.contains(object));
-        let mut damage: Vec<_> = lost.map(|(_, damage)| damage.clone()).collect();
-        name_artifacts(&mut damage, table);
-        match damage.is_empty() {
-            true => Ok(()),
-            false => Err(self.root.corrupt(damage)),
-        }
     }
 
     fn write_index(&self, batch: &mut Batch, edit: &mut Edit) -> Result<Vec<Level>> {

@@ -26,6 +26,10 @@ impl Digest {
         Self(hasher.finalize().into())
     }
 
+    pub(super) fn from_hash(hash: impl Into<[u8; 32]>) -> Self {
+        Self(hash.into())
+    }
+
     /// The digest that a file name spells exactly as stepkeep would have written it.
     pub(crate) fn from_name(name: &str) -> Option<Self> {
         is_hex(name, 64).then(|| name.parse().ok())?

@@ -3,11 +3,16 @@
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 /// File operations. Each is one system call or close to it, and nothing is durable until it is
 /// synced: a file's bytes by [`FileWriter::sync`], a directory's names by [`Disk::sync_dir`].
 /// A call that fails may still have taken effect, as on NFS.
 pub(crate) trait Disk: Send + Sync {
+    /// Fails once the work on this disk is to be given up.
+    fn check_abort(&self) -> io::Result<()> {
+        Ok(())
+    }
     /// Opens a file for writing at its end. The parent must exist.
     fn create(&self, path: &Path, mode: Create) -> io::Result<Box<dyn FileWriter>>;
     /// Opens a file for reading. It stays readable if it is renamed or removed.
@@ -79,6 +84,10 @@ pub(crate) trait FileReader: Send {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
     /// Makes the file's bytes durable, whoever wrote them.
     fn sync(&self) -> io::Result<()>;
+    /// When the file last changed in any way, as time since 1970, if that is known.
+    fn changed_at(&self) -> Option<Duration> {
+        None
+    }
 }
 
 /// How [`Disk::create`] opens a file. Modes follow the umask.

@@ -48,7 +48,7 @@ impl Edit {
         edit
     }
 
-    fn set(&mut self, name: &Arc<str>, new: Option<Entry>) {
+    pub(super) fn set(&mut self, name: &Arc<str>, new: Option<Entry>) {
         let old = self.table.get(name).copied();
         if old == new {
             return;

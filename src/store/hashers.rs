@@ -3,13 +3,17 @@
 use std::io;
 use std::path::Path;
 
+use blake3::hazmat::{
+    ChainingValue, HasherExt, Mode, merge_subtrees_non_root, merge_subtrees_root,
+};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::digest::{Digest, ObjectRef};
 use super::disk::FileReader;
 use crate::buffer::{Buffer, HUGE_PAGE};
-use crate::error::IoContext;
+use crate::error::{AbortCheck, IoContext};
+use crate::limits::UNINTERRUPTED_BYTES;
 use crate::{Error, Result};
 
 /// Below this, handing bytes to other threads costs more than it saves.
@@ -142,18 +146,10 @@ pub(super) fn update(hasher: &mut blake3::Hasher, bytes: &[u8]) {
 }
 
 /// The digest of `segments` laid end to end, hashed as by [`update`].
-pub(super) fn digest(segments: &[impl AsRef<[u8]>]) -> Digest {
-    digest_with(segments, update)
-}
-
-/// The same on this thread alone, for a caller whose other threads have work of their own.
-pub(super) fn digest_alone(segments: &[impl AsRef<[u8]>]) -> Digest {
-    digest_with(segments, |hasher, bytes| _ = hasher.update(bytes))
-}
-
-fn digest_with(segments: &[impl AsRef<[u8]>], update: fn(&mut blake3::Hasher, &[u8])) -> Digest {
+pub(super) fn digest(segments: &[impl AsRef<[u8]>], abort: AbortCheck) -> Result<Digest> {
     let (mut hasher, mut gathered) = (blake3::Hasher::new(), Vec::new());
     for (segment, left) in segments.iter().zip((0..segments.len()).rev()) {
+        abort()?;
         let mut segment = segment.as_ref();
         if !gathered.is_empty() {
             let (first, rest) = segment.split_at(segment.len().min(ALIGNED_BYTES - gathered.len()));
@@ -171,15 +167,83 @@ fn digest_with(segments: &[impl AsRef<[u8]>], update: fn(&mut blake3::Hasher, &[
             segment.len() % ALIGNED_BYTES
         };
         let (whole, rest) = segment.split_at(segment.len() - spare);
-        update(&mut hasher, whole);
+        // As much for each thread, so that a large pool is kept busy.
+        let threads = rayon::current_thread_index().map_or(1, |_| rayon::current_num_threads());
+        for piece in whole.chunks(UNINTERRUPTED_BYTES * threads.next_power_of_two()) {
+            abort()?;
+            update(&mut hasher, piece);
+        }
         gathered.extend_from_slice(rest);
     }
-    Digest::finish(hasher.update(&gathered))
+    Ok(Digest::finish(hasher.update(&gathered)))
+}
+
+/// The hash of one piece of an object, for pieces that are hashed in any order. All but the last
+/// have one length, which is a power of two and at least [`blake3::CHUNK_LEN`].
+pub(super) struct Subtree(ChainingValue);
+
+impl Subtree {
+    pub(super) fn of(piece: &[u8], offset: u64, object_len: usize) -> Self {
+        if piece.len() == object_len {
+            return Self(blake3::hash(piece).into());
+        }
+        let mut hasher = blake3::Hasher::new();
+        Self(
+            hasher
+                .set_input_offset(offset)
+                .update(piece)
+                .finalize_non_root(),
+        )
+    }
+
+    /// The digest of the object that has these pieces.
+    pub(super) fn join(mut level: Vec<Self>) -> Digest {
+        loop {
+            let parent = |pair: &[Self]| match pair {
+                [left, right] => Self(merge_subtrees_non_root(&left.0, &right.0, Mode::Hash)),
+                odd => Self(odd[0].0),
+            };
+            level = match &level[..] {
+                [] => return Digest::of(&[]),
+                [only] => return Digest::from_hash(only.0),
+                [left, right] => {
+                    return Digest::from_hash(merge_subtrees_root(&left.0, &right.0, Mode::Hash));
+                }
+                more => more.chunks(2).map(parent).collect(),
+            };
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn subtrees_join_to_the_digest_of_the_whole() {
+        let size = 2 * blake3::CHUNK_LEN;
+        for len in (1..20 * size).step_by(size / 2 - 1).chain([size, 4 * size]) {
+            let bytes = crate::test_support::noise(0, len);
+            let pieces = bytes.chunks(size).zip((0..).step_by(size));
+            let subtrees = pieces.map(|(piece, offset)| Subtree::of(piece, offset, len));
+            assert_eq!(
+                Subtree::join(subtrees.collect()),
+                Digest::of(&bytes),
+                "{len}"
+            );
+        }
+    }
+
+    #[test]
+    fn digest_gives_up_in_the_middle_of_a_large_segment() {
+        let looks = std::sync::atomic::AtomicUsize::new(0);
+        let abort = || match looks.fetch_add(1, std::sync::atomic::Ordering::SeqCst) {
+            0..2 => Ok(()),
+            _ => Err(Error::aborted("hash")),
+        };
+        let error = digest(&[vec![0; 3 * UNINTERRUPTED_BYTES]], &abort).unwrap_err();
+        assert!(error.is_interruption());
+    }
 
     #[test]
     fn digest_does_not_depend_on_the_cuts() {
@@ -191,7 +255,11 @@ mod tests {
                 let len = [0, 1, ALIGNED_BYTES, rng.usize(..3 * ALIGNED_BYTES)][rng.usize(..4)];
                 segments.extend(rest.split_off(..len.min(rest.len())));
             }
-            assert_eq!(digest(&segments), Digest::of(&bytes), "seed {seed}");
+            assert_eq!(
+                digest(&segments, &|| Ok(())).unwrap(),
+                Digest::of(&bytes),
+                "seed {seed}"
+            );
         }
     }
 }

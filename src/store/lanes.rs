@@ -6,11 +6,11 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::changes::Blob;
-use super::digest::ObjectRef;
+use super::digest::{Digest, ObjectRef};
 use super::disk::{Blocks, Create, DirectWriter, FileReader, FileWriter, is_unsupported};
-use super::hashers::Hashers;
+use super::hashers::{self, Hashers, Subtree};
 use super::workspace::{Temp, Workspace};
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, HUGE_PAGE};
 use crate::error::IoContext;
 use crate::limits::SMALL_BYTES;
 use crate::sync::lock;
@@ -63,6 +63,48 @@ impl Lanes {
         let (temp, mut file) = workspace.temp("object", Create::ReadOnly)?;
         write_segments(&mut *file, blob).at("write", &temp.path)?;
         Ok((temp, file))
+    }
+
+    /// Writes memory that another thread may be changing. Each stretch is copied, and that copy is
+    /// both hashed and written, so the digest is that of the file.
+    pub(super) fn write_borrowed(
+        &self,
+        workspace: &Workspace,
+        hashers: &Hashers,
+        blob: &Blob,
+    ) -> Result<(Written, Digest)> {
+        let len = blob.len();
+        let direct = |file: &dyn DirectWriter, blocks: Blocks, path: &Path| {
+            let size = blocks.stretch.max(blake3::CHUNK_LEN).next_power_of_two();
+            let (stretches, _) = blob.split(len, size);
+            let stretches = stretches.iter().zip((0..).step_by(size)).collect();
+            let done = self.threads.try_map(stretches, |(stretch, offset)| {
+                self.gathered(stretch, size, |bytes| {
+                    let subtree = Subtree::of(bytes, offset, len);
+                    let (whole, tail) = bytes.split_at(bytes.len() / blocks.size * blocks.size);
+                    let offsets = (offset..).step_by(blocks.stretch);
+                    for (bytes, offset) in whole.chunks(blocks.stretch).zip(offsets) {
+                        file.write_blocks(bytes, offset).at("write", path)?;
+                    }
+                    Ok((subtree, tail.to_vec()))
+                })
+            })?;
+            // Only the last stretch can end in the middle of a block.
+            let (subtrees, tails): (_, Vec<_>) = done.into_iter().unzip();
+            Ok((tails.concat(), Subtree::join(subtrees)))
+        };
+        if let Some(written) = self.try_direct(workspace, len as u64, direct)? {
+            return Ok(written);
+        }
+        let (temp, mut file) = workspace.temp("object", Create::ReadOnly)?;
+        let mut hasher = blake3::Hasher::new();
+        for stretch in blob.split(len, HUGE_PAGE).0 {
+            self.gathered(&stretch, len.min(HUGE_PAGE), |bytes| {
+                let write = || file.write(bytes).at("write", &temp.path);
+                hashers.beside(|| hashers::update(&mut hasher, bytes), write)
+            })?;
+        }
+        Ok(((temp, file), Digest::finish(&hasher)))
     }
 
     /// Copies a file, and hashes it on the way.
@@ -148,9 +190,19 @@ impl Lanes {
         {
             return write(piece);
         }
+        self.gathered(pieces, blocks.stretch, write)
+    }
+
+    /// Gives `write` an aligned copy of the bytes. Memory that is new has room for `least`.
+    fn gathered<T>(
+        &self,
+        pieces: &[&[u8]],
+        least: usize,
+        write: impl FnOnce(&[u8]) -> Result<T>,
+    ) -> Result<T> {
         let len: usize = pieces.iter().map(|piece| piece.len()).sum();
         let spare = lock(&self.spare).pop().filter(|spare| spare.len() >= len);
-        let mut buffer = spare.map_or_else(|| Buffer::paged(len.max(blocks.stretch)), Ok)?;
+        let mut buffer = spare.map_or_else(|| Buffer::paged(len.max(least)), Ok)?;
         let mut end = 0;
         for piece in pieces {
             buffer[end..end + piece.len()].copy_from_slice(piece);
@@ -187,7 +239,6 @@ mod tests {
     use bytes::Bytes;
 
     use super::*;
-    use crate::Digest;
     use crate::store::sim::{Direct, Locks, Machine, Op};
     use crate::store::{Env, Root};
     use crate::test_support::noise;
@@ -223,6 +274,12 @@ mod tests {
                     "{len} cut at {cut}"
                 );
                 assert_eq!(object.digest, Digest::of(&bytes));
+
+                let ((borrowed, file), digest) =
+                    lanes.write_borrowed(&workspace, &hashers, &blob).unwrap();
+                borrowed.seal(file).unwrap();
+                assert!(root.disk.read_prefix(&borrowed.path, u64::MAX).unwrap() == bytes);
+                assert_eq!(digest, object.digest);
             }
         }
         assert_eq!(root.disk.list(&workspace.path).unwrap(), []);
@@ -254,7 +311,7 @@ mod tests {
         };
         assert_eq!(
             [Direct::Works, Direct::Refused].map(creations),
-            [(false, 40), (true, 41)]
+            [(false, 60), (true, 61)]
         );
     }
 }

@@ -1,12 +1,13 @@
 //! Every name in a root, and the format's version.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
 use super::digest::{Digest, is_hex};
 use super::disk::{Disk, Kind, optional};
+use super::findings::Findings;
 use super::host::{Host, OsHost};
 use super::os_disk::OsDisk;
 use crate::error::IoContext;
@@ -94,6 +95,7 @@ pub(crate) struct Root {
     pub(crate) path: Arc<Path>,
     pub(crate) disk: Arc<dyn Disk>,
     pub(crate) host: Arc<dyn Host>,
+    pub(super) findings: Arc<Mutex<Findings>>,
 }
 
 impl Root {
@@ -111,6 +113,7 @@ impl Root {
             path: path.into(),
             disk: env.disk,
             host: env.host,
+            findings: Arc::default(),
         })
     }
 

@@ -16,6 +16,7 @@ mod edit;
 pub(crate) mod envelope;
 mod exchange;
 mod file_lock;
+mod findings;
 mod fork;
 mod generation;
 mod hashers;
@@ -30,6 +31,7 @@ mod layout;
 mod lease;
 mod ledger;
 mod leftovers;
+mod lost;
 mod manifest;
 mod objects;
 #[cfg(target_os = "linux")]
@@ -51,7 +53,7 @@ pub(crate) mod sim;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use changes::{Blob, Changes, Draft, Put, Source};
+pub(crate) use changes::{Blob, Changes, Draft, Origin, Put, Source};
 pub(crate) use commit::Receipt;
 pub(crate) use current::{Current, Listed, Rewound};
 pub use digest::Digest;
@@ -72,7 +74,7 @@ pub(crate) use objects::split_damage;
 pub(crate) use pins::Pinned;
 pub(crate) use ranks::{other_layout, rank_name, rank_of};
 pub(crate) use retention::Retention;
-pub(crate) use shelf::{Loan, Shelf, Sink};
+pub(crate) use shelf::{Shelf, Sink, Uncommitted};
 pub(crate) use surgery::Candidate;
 pub(crate) use workspace::Workspace;
 pub(crate) use writer::Writer;

@@ -24,6 +24,7 @@ pub(super) enum Settle {
 
 impl Root {
     pub(super) fn damaged(&self, digest: Digest, problem: impl Into<String>) -> Error {
+        self.note_damage(digest);
         self.corrupt(vec![Damage::new(object_name(digest), problem)])
     }
 
@@ -34,7 +35,7 @@ impl Root {
         let mut bytes = Buffer::zeroed(at.content.len as usize)?;
         let path = self.object(at.object.digest);
         file.read_at(&mut bytes, at.offset).at("read", &path)?;
-        if hashers::digest(&[&bytes]) != at.content.digest {
+        if hashers::digest(&[&bytes], &|| self.check_abort())? != at.content.digest {
             return Err(self.damaged(at.object.digest, WRONG_DIGEST));
         }
         self.settle(&*file, at.object, settle)?;
@@ -44,6 +45,7 @@ impl Root {
     /// Hashes an object without keeping it.
     pub(super) fn verify(&self, object: ObjectRef, settle: Settle) -> Result<()> {
         let file = self.open_object(object)?;
+        let changed_at = file.changed_at().filter(|time| self.has_settled(*time));
         let mut hasher = blake3::Hasher::new();
         hashers::read_chunks(
             &*file,
@@ -58,7 +60,18 @@ impl Root {
         if Digest::finish(&hasher) != object.digest {
             return Err(self.damaged(object.digest, WRONG_DIGEST));
         }
+        if let Some(time) = changed_at {
+            self.note_whole(object.digest, time);
+        }
         self.settle(&*file, object, settle)
+    }
+
+    /// Verifies an object, unless that was done before and its file has not been touched since.
+    pub(super) fn verify_if_changed(&self, object: ObjectRef) -> Result<()> {
+        match self.open_object(object)?.changed_at() {
+            Some(time) if self.was_whole(object.digest, time) => Ok(()),
+            _ => self.verify(object, Settle::No),
+        }
     }
 
     /// Checks that an object is there and has its length, without reading it.

@@ -4,8 +4,9 @@ use std::ffi::OsString;
 use std::fs::{self, File, FileType, OpenOptions};
 use std::io::{self, Write};
 use std::os::fd::IntoRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use super::disk::{Blocks, Create, DirectWriter, Disk, FileReader, FileWriter, Kind, Lock, Stat};
 use super::file_lock;
@@ -135,6 +136,15 @@ impl FileReader for File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_all()
+    }
+
+    fn changed_at(&self) -> Option<Duration> {
+        let metadata = self.metadata().ok()?;
+        let seconds = metadata.ctime().try_into().ok()?;
+        Some(Duration::new(
+            seconds,
+            metadata.ctime_nsec().try_into().ok()?,
+        ))
     }
 }
 

@@ -6,6 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use bytes::Bytes;
 use tempfile::TempDir;
 
 use super::changes::Source;
@@ -39,6 +40,14 @@ struct Copies {
     by_path: HashMap<PathBuf, Location>,
     /// Where a reader's copies lie.
     temporary: Option<ProcessLocal<TempDir>>,
+}
+
+/// A copy of content that no commit held when its handle was made.
+#[derive(Clone)]
+pub(crate) enum Uncommitted {
+    File(Arc<Loan>),
+    /// The disk had no room for it.
+    Memory(Bytes),
 }
 
 /// A copy in scratch space that goes with its last handle, unless its path was given out.
@@ -104,10 +113,10 @@ impl Shelf {
         self.steadily(at, || self.root.read(at, Settle::No))
     }
 
-    /// A plain, read-only file with the content: its object, or a copy if it lies in a pack.
+    /// A plain, read-only file with the verified content: its object, or a copy if it lies in a pack.
     pub(crate) fn path(&self, at: Location) -> Result<PathBuf> {
         if at.is_whole() {
-            self.steadily(at, || self.root.check_present(at.object))?;
+            self.steadily(at, || self.root.verify_if_changed(at.object))?;
             return Ok(self.root.object(at.object.digest));
         }
         self.extract(at, &at.content.digest.to_string(), |sink| {
@@ -115,17 +124,32 @@ impl Shelf {
         })
     }
 
-    /// Makes content that no commit holds yet readable, by copying it to scratch space. Returns
-    /// where it lies, and the copy if one was needed.
-    pub(crate) fn copy_out(&self, source: &Source) -> Result<(Location, Option<Arc<Loan>>)> {
+    /// The same for a copy that [`Shelf::copy_out`] made.
+    pub(crate) fn path_of_copy(&self, copy: &Uncommitted, at: Location) -> Result<PathBuf> {
+        match copy {
+            Uncommitted::File(loan) => self
+                .stream(&loan.path, at, &mut |_| Ok(()))
+                .map(|()| loan.keep()),
+            Uncommitted::Memory(bytes) => {
+                self.extract(at, &at.content.digest.to_string(), |sink| sink(bytes))
+            }
+        }
+    }
+
+    /// Makes content that no commit holds yet readable, by copying it to scratch space, or into
+    /// memory if the disk refuses. Returns where it lies, and the copy if one was needed.
+    pub(crate) fn copy_out(&self, source: &Source) -> Result<(Location, Option<Uncommitted>)> {
         let disk = &self.root.disk;
         let (at, path) = match source {
             Source::Refused(why) => return Err(Error::invalid(why)),
             Source::Placed { at, spool: None } => return Ok((*at, None)),
             Source::Memory(blob) | Source::Held(blob) => {
-                let (digest, len) = (blob.digest(), blob.len() as u64);
+                let (digest, len) = (blob.digest(&self.root)?, blob.len() as u64);
                 let at = Location::whole(ObjectRef { digest, len });
-                let copy = self.lend(at, |sink| blob.0.iter().try_for_each(|b| sink(b)))?;
+                let copy = match self.lend(at, |sink| blob.0.iter().try_for_each(|b| sink(b))) {
+                    Err(Error::Storage { .. }) => Uncommitted::Memory(blob.copy(&self.root)?),
+                    other => other?,
+                };
                 return Ok((at, Some(copy)));
             }
             // A commit that failed may have moved the file.
@@ -144,7 +168,10 @@ impl Shelf {
             }
         };
         let whole = Location::whole(at.content);
-        let copy = self.lend(whole, |sink| self.stream(&path, at, sink))?;
+        let copy = match self.lend(whole, |sink| self.stream(&path, at, sink)) {
+            Err(Error::Storage { .. }) => Uncommitted::Memory(self.read_file(&path, at)?),
+            other => other?,
+        };
         Ok((whole, Some(copy)))
     }
 
@@ -167,13 +194,20 @@ impl Shelf {
     }
 
     /// Reads a copy that [`Shelf::copy_out`] made.
-    pub(crate) fn read_copy(&self, Loan { path, .. }: &Loan, at: Location) -> Result<Buffer> {
+    pub(crate) fn read_copy(&self, copy: &Uncommitted, at: Location) -> Result<Bytes> {
+        match copy {
+            Uncommitted::File(loan) => self.read_file(&loan.path, at),
+            Uncommitted::Memory(bytes) => Ok(bytes.clone()),
+        }
+    }
+
+    fn read_file(&self, path: &Path, at: Location) -> Result<Bytes> {
         let mut bytes = Buffer::zeroed(at.content.len as usize)?;
         let mut free = &mut bytes[..];
         self.stream(path, at, &mut |chunk| {
             free.write_all(chunk).at("read", path)
         })?;
-        Ok(bytes)
+        Ok(Bytes::from_owner(bytes))
     }
 
     /// Passes on the content at `at` of a file, and fails if it has changed.
@@ -200,13 +234,13 @@ impl Shelf {
             .corrupt(vec![Damage::new(file, "does not match its digest")]))
     }
 
-    fn lend(&self, at: Location, fill: impl FnOnce(Sink) -> Result<()>) -> Result<Arc<Loan>> {
+    fn lend(&self, at: Location, fill: impl FnOnce(Sink) -> Result<()>) -> Result<Uncommitted> {
         let path = self.extract(at, &self.root.new_token()?, fill)?;
         let disk = Mutex::new(Some(ProcessLocal::new(self.root.disk.clone())));
-        Ok(Arc::new(Loan { path, disk }))
+        Ok(Uncommitted::File(Arc::new(Loan { path, disk })))
     }
 
-    /// The copy of some content in scratch space. `fill` gives the bytes if there is none yet.
+    /// The copy of some content in scratch space. `fill` gives the bytes if there is no whole one.
     fn extract(
         &self,
         at: Location,
@@ -217,7 +251,9 @@ impl Shelf {
         let mut copies = lock(&self.copies);
         let folder = self.folder(&mut copies, EXTRACTED)?;
         let path = folder.join(name);
-        if optional(disk.stat(&path)).at("look at", &path)?.is_none() {
+        let found = optional(disk.stat(&path)).at("look at", &path)?;
+        let verify = || self.stream(&path, Location::whole(at.content), &mut |_| Ok(()));
+        if found.is_none_or(|found| found.len != at.content.len || verify().is_err()) {
             // Renamed into place, so that a full disk never leaves half a copy under its name.
             let temp = folder.join(self.root.new_token()?);
             let write = || {
@@ -276,6 +312,7 @@ impl Shelf {
     fn steadily<T>(&self, at: Location, read: impl Fn() -> Result<T>) -> Result<T> {
         match read() {
             Err(Error::Corrupt { .. }) if matches!(self.is_retained(at), Ok(false)) => {
+                self.root.forget(at.object.digest);
                 Err(Error::not_found(format!(
                     "these bytes are no longer in {}: the artifact was replaced or removed, and \
                      no retained generation names them",

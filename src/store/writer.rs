@@ -49,7 +49,7 @@ pub(crate) struct Writer {
     pub(super) next_order: u64,
     /// Set by `begin`. It has its name from the first commit on, and is not hashed again.
     pub(super) job: Option<(Bytes, Option<ObjectRef>)>,
-    /// Carried objects that were found missing or cut.
+    /// Carried objects that were found damaged.
     pub(super) lost: Vec<(ObjectRef, Damage)>,
     dirs_sync: bool,
     // Before the lease, so that unlinking has ended when the folder is removed.
@@ -244,6 +244,8 @@ impl Writer {
             writer.sync_dir(&writer.root.join(OBJECTS))?;
             writer.publish(writer.write_current(&writer.retained)?)
         })?;
+        // The resume has verified all that it trusts since it met these.
+        (self.root.suspects().into_iter()).for_each(|digest| self.root.forget(digest));
         self.job = Some((job, None));
         self.collect();
         Ok(())

@@ -63,8 +63,15 @@ impl Session {
             let checked = self.publisher().core().writer.check_head();
             checked.map_err(|error| self.with_step_names(error))?;
         }
+        self.refuse_known_damage()?;
         self.pipeline.watch.idle();
         Ok(())
+    }
+
+    /// Fails if a read or the uploader has found damage in the generation that the run ends with.
+    pub(super) fn refuse_known_damage(&self) -> Result<()> {
+        let checked = self.publisher().core().writer.refuse_known_damage();
+        checked.map_err(|error| self.with_step_names(error))
     }
 
     pub(super) fn report_behind(&self) {
@@ -88,7 +95,9 @@ impl Session {
     fn wait_for_mirror(&self) -> Result<bool> {
         let end = self.end_of_wait();
         while let Some(mirroring) = self.publisher().mirroring.get() {
-            match mirroring.wait(&self.config, end)? {
+            let waited = mirroring.wait(&self.config, end)?;
+            self.refuse_known_damage()?;
+            match waited {
                 (true, _) => break,
                 (false, true) => return Ok(false),
                 (false, false) => {}

@@ -4,19 +4,20 @@ mod ending;
 mod saving;
 mod starting;
 mod together;
+mod trial;
 
-use std::io;
 use std::time::Duration;
 
 pub(super) use self::starting::Opened;
 use self::together::Together;
-use super::adapter::Adapter;
+use super::adapter::{Adapter, tell_committed};
 use super::config::Config;
 use super::options::OnCommitError;
 use super::pipeline::Pipeline;
 use super::prepare::name_steps;
 use super::publisher::Publisher;
 use super::schedule::Schedule;
+use super::stored::Artifacts;
 use crate::events;
 use crate::looper::{Boundary, Plan, StopReason};
 use crate::workers::Phase;
@@ -36,8 +37,12 @@ pub(super) struct Session {
     mirror_settled: bool,
     /// How many steps are finished.
     cursor: usize,
-    /// Whether a commit was due and failed, so that the next boundary has to try again.
-    overdue: bool,
+    /// The cursor of the last capture that was made for a commit.
+    captured_at: usize,
+    /// Why the last commit failed, if it did. The next boundary then has to try again.
+    overdue: Option<Error>,
+    /// Whether the adapter can hear of a commit after the boundary that captured.
+    committed_late: bool,
     /// Allowed changes of the identity that no manifest records yet.
     changed: Vec<Difference>,
     /// Whether a captured state was shown to convert back.
@@ -65,9 +70,9 @@ impl Session {
             self.schedule.reserve(uploads.min(self.config.mirror_wait));
         }
         let cursor = self.cursor + 1;
-        let late = self
-            .schedule
-            .is_out_of_time(&self.config, cursor, self.now());
+        let late =
+            self.schedule
+                .is_out_of_time(&self.config, self.in_background(), cursor, self.now());
         (late && cursor < self.plan.len()).then_some(StopReason::Deadline)
     }
 
@@ -96,7 +101,18 @@ impl Session {
         let landed = self.tolerate(landed);
         // Also after an earlier commit's error: the caller may go on, and reuse its buffers.
         let outcome = self.save(adapter, boundary, due, began);
-        landed.and(outcome).and(self.check_mirror())
+        let outcome = match landed {
+            // A newer failure takes its place, and a run that ends here has lost nothing by it.
+            Err(earlier) if outcome.is_err() || boundary.is_closing() => {
+                events::warn(&format!("the commit before this one failed: {earlier}"));
+                outcome
+            }
+            landed => landed.and(outcome),
+        };
+        if self.is_in_doubt(boundary) {
+            self.capture_again(adapter)?;
+        }
+        outcome.and(self.check_mirror())
     }
 
     /// Counts the step, and returns whether a commit is due.
@@ -110,7 +126,9 @@ impl Session {
         self.pipeline.watch.step_ended(self.cursor);
         let due = self.publisher().handle.take_commit_request()
             || boundary.is_closing()
-            || self.overdue
+            || self.overdue.is_some()
+            // Damage is healed or reported now, and not many steps later.
+            || self.publisher().root.has_suspects()
             || self.schedule.is_due(&self.config, self.cursor, began);
         self.pipeline.watch.enter(if due {
             Phase::COMMITTING
@@ -160,22 +178,23 @@ impl Session {
     pub(super) fn flush(&mut self, adapter: &mut (impl Adapter + ?Sized)) -> Result<()> {
         let landed = self.land(adapter, true);
         self.tolerate(landed)?;
-        if self.overdue && self.config.on_commit_error == OnCommitError::Raise {
-            let durable = self.publisher().handle.stats().durable();
-            return Err(Error::invalid(format!(
-                "the last commit failed, so only {durable} steps are durable; the next boundary tries again"
-            )));
-        }
-        Ok(())
+        let durable = self.publisher().handle.stats().durable();
+        let note = format!("only {durable} steps are durable, and the next boundary tries again");
+        let failure = self.overdue.as_ref().filter(|error| !self.tolerates(error));
+        failure.map_or(Ok(()), |error| Err(error.duplicate().noting(&note)))
+    }
+
+    /// Whether the policy is to go on after this error.
+    fn tolerates(&self, error: &Error) -> bool {
+        self.config.on_commit_error == OnCommitError::Continue
+            && matches!(error, Error::Storage { .. })
+            && !error.is_interruption()
     }
 
     /// Turns a refusal by the system into a warning, if that is the policy.
     fn tolerate(&self, outcome: Result<()>) -> Result<()> {
         match &outcome {
-            Err(error @ Error::Storage { cause, .. })
-                if self.config.on_commit_error == OnCommitError::Continue
-                    && cause.kind() != io::ErrorKind::Interrupted =>
-            {
+            Err(error) if self.tolerates(error) => {
                 let durable = self.publisher().handle.stats().durable();
                 events::warn(&format!(
                     "{error}; going on with {durable} steps durable, to try again at the next boundary"
@@ -184,6 +203,10 @@ impl Session {
             }
             _ => outcome,
         }
+    }
+
+    fn in_background(&self) -> bool {
+        self.config.background && self.committed_late
     }
 
     /// Takes the result of the commit in flight, if it has one or `wait` is set.
@@ -207,10 +230,13 @@ impl Session {
         adapter: &mut (impl Adapter + ?Sized),
         outcome: Result<()>,
     ) -> Result<()> {
-        self.overdue = outcome.is_err();
-        outcome.map_err(|error| self.with_step_names(error))?;
+        let outcome = outcome.map_err(|error| self.with_step_names(error));
+        self.overdue = outcome.as_ref().err().map(Error::duplicate);
+        outcome?;
         self.changed.clear();
-        adapter.committed(self.publisher().handle.artifacts());
+        let handle = &self.publisher().handle;
+        self.committed_late =
+            tell_committed(adapter, Artifacts::new(handle.shelf(), handle.table()));
         Ok(())
     }
 

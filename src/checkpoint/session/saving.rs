@@ -4,13 +4,15 @@ use std::time::Duration;
 
 use super::Session;
 use super::together::Together;
+use super::trial::check_restorable;
 use crate::checkpoint::adapter::{Adapter, Capture, Handover};
 use crate::checkpoint::job::Notes;
 use crate::checkpoint::pipeline::Request;
 use crate::checkpoint::publisher::Timing;
+use crate::checkpoint::reconcile;
 use crate::events::Event;
 use crate::looper::{Boundary, StopReason};
-use crate::store::Format;
+use crate::store::{Changes, Format};
 use crate::workers::Phase;
 use crate::{Error, Result, state};
 
@@ -27,13 +29,28 @@ impl Session {
             boundary.quiesce_unfailed()?;
             outcome = outcome.and(self.land(adapter, true));
         }
-        let mut changes = self.pipeline.take(handover, self.cursor - 1);
+        let changes = self.pipeline.take(handover, self.cursor - 1);
+        let checked = self.pipeline.check(&changes);
+        outcome
+            .and(checked)
+            .and(self.keep_for_later(adapter, changes))?;
+        match !self.restorable && adapter.allows_trial_capture() {
+            true => self.trial(adapter, boundary),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn keep_for_later(
+        &mut self,
+        adapter: &mut (impl Adapter + ?Sized),
+        mut changes: Changes,
+    ) -> Result<()> {
         if self.pipeline.hold_in_memory(&mut changes) {
             self.publisher().pending().extend(changes);
-            return outcome;
+            return Ok(());
         }
-        let outcome = outcome.and(self.land(adapter, true));
-        outcome.and(self.pipeline.hold_on_disk(changes))
+        let landed = self.land(adapter, true);
+        landed.and(self.pipeline.hold_on_disk(changes))
     }
 
     pub(super) fn commit(
@@ -73,32 +90,32 @@ impl Session {
             message,
         ));
         // Each at once, so that the artifacts are kept even if what follows fails.
-        let keep = |handover| {
-            let changes = self.pipeline.take(handover, cursor - 1);
-            publisher.pending().extend(changes);
-        };
         let (handover, outcome) = Handover::of(adapter);
-        keep(handover);
+        let handed_over = self.pipeline.take(handover, cursor - 1);
+        publisher.pending().extend(handed_over);
         outcome?;
         let Capture {
             state,
             artifacts,
             format_version,
         } = adapter.capture()?;
-        keep(artifacts);
+        self.captured_at = cursor;
+        let (captured, handle) = (self.pipeline.take(artifacts, cursor - 1), &publisher.handle);
+        let keeps_all = self.committed_late && !handle.gave_handles();
+        reconcile::add_capture(
+            &mut publisher.pending(),
+            captured,
+            &handle.table(),
+            keeps_all,
+        );
 
         let state = state::to_value(&state)?;
         if !self.restorable {
-            // A type that serializes but cannot be read back should fail now, not after a kill.
-            state::from_value::<A::State>(state.clone()).map_err(|error| {
-                Error::invalid(format!(
-                    "this state could be saved but not restored: {error}"
-                ))
-            })?;
+            check_restorable::<A>(&state)?;
             self.restorable = true;
         }
         if self.config.check_finite {
-            state::check_finite(&state)?;
+            state::check_finite(&state, &|| publisher.root.check_abort())?;
         }
         self.config.look_for_gpus(false)?;
         let notes = Notes {
@@ -115,7 +132,7 @@ impl Session {
             notes: serde_json::to_value(notes).map_err(|e| Error::invalid(e.to_string()))?,
             closing,
             // A closing commit is waited for anyway, so a copy would gain nothing.
-            background: self.config.background && !closing,
+            background: self.in_background() && !closing,
         })
     }
 }

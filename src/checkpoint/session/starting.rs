@@ -72,7 +72,9 @@ impl Session {
             config,
             plan: plan.clone(),
             cursor: prepared.cursor,
-            overdue: false,
+            captured_at: 0,
+            overdue: None,
+            committed_late: adapter.takes_committed_late(),
             changed: prepared.changed,
             restorable: false,
         })

@@ -39,6 +39,8 @@ struct Report {
     stop: Option<StopReason>,
     /// The cursor that is durable in its root. `None` while a commit is in flight.
     committed: Option<usize>,
+    /// Whether its commit has failed, and it needs another capture.
+    in_doubt: bool,
     /// Whether its mirror has the generation that was last chosen.
     uploaded: bool,
     /// Whether it never will, because the rank's own copy is damaged.
@@ -192,11 +194,20 @@ impl Session {
 
         let saved = self.save(adapter, boundary, due, began);
         let saved = saved.map(|()| Report {
+            in_doubt: self.is_in_doubt(boundary),
             stop: boundary.stop(),
             ..Report::default()
         });
         let all = self.exchange(&format!("the commit of {cursor}"), saved)?;
         stop_together(boundary, &all);
+        if all.iter().any(|report| report.in_doubt) {
+            let landed = self.land(adapter, true);
+            let again = self
+                .tolerate(landed)
+                .and_then(|()| self.capture_again(adapter));
+            let again = again.map(|()| Report::default());
+            self.exchange(&format!("the failed commit of {cursor}"), again)?;
+        }
         self.record_agreed();
         Ok(())
     }
@@ -214,6 +225,7 @@ impl Session {
             let waited = mirroring.wait(&self.config, end);
             settled = matches!(waited, Ok((true, _)))
                 && mirroring.uploader.mirrored().unwrap_or(0) == self.cursor as u64;
+            let waited = self.refuse_known_damage().and(waited);
             let own = waited.map(|(settled, late)| Report {
                 settled,
                 late,

@@ -88,7 +88,7 @@ fn blocking_boundary_returns_only_when_durable() {
 }
 
 #[test]
-fn committed_comes_before_the_next_capture() {
+fn late_committed_comes_before_the_next_capture() {
     let attempt = Attempt::start(&machine().process().with_threads(), config(), 3).steps(3);
     let calls =
         "step 0,capture 1,step 1,committed 1,capture 2,step 2,committed 2,capture 3,committed 3";
@@ -113,15 +113,11 @@ fn close_and_drop_wait_for_the_commit_in_flight() {
 }
 
 #[test]
-fn background_error_reaches_the_next_boundary_flush_stop_or_close() {
-    let next_calls: [fn(Attempt) -> Result<()>; 4] = [
+fn background_error_reaches_the_next_boundary_flush_or_close() {
+    let next_calls: [fn(Attempt) -> Result<()>; 3] = [
         |mut attempt| attempt.step(),
         |mut attempt| attempt.flush(),
         |attempt| attempt.finish().map(drop),
-        |mut attempt| {
-            attempt.stop.request(StopReason::Caller);
-            attempt.step()
-        },
     ];
     for next_call in next_calls {
         let process = machine().process().with_threads();
@@ -133,6 +129,25 @@ fn background_error_reaches_the_next_boundary_flush_stop_or_close() {
             next_call(attempt).unwrap_err(),
             &["cannot sync", "Input/output"],
         );
+    }
+}
+
+#[test]
+fn background_error_is_only_a_warning_once_a_stop_or_the_last_step_is_durable() {
+    for steps in [2, 5] {
+        let machine = machine();
+        let process = machine.process().with_threads();
+        let attempt = Attempt::start(&process, config(), steps);
+        let gate = hold_commits(&process, Fault::Fail(libc::EIO));
+        let attempt = attempt.steps(1);
+        drop(gate);
+        if steps == 5 {
+            attempt.stop.request(StopReason::Caller);
+        }
+        let (outcome, warned) = warnings(|| attempt.steps(1).finish().unwrap());
+        assert_eq!(outcome.is_finished(), steps == 2);
+        assert_says(&warned[0], &["the commit before", "Input/output"]);
+        assert_durable(&machine, 2);
     }
 }
 

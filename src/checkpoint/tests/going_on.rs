@@ -181,8 +181,32 @@ fn flush_fails_until_a_commit_has_made_up_for_the_failed_one() {
     process.fail_once(Fault::Fail(libc::ENOSPC), |call| call.op == Op::Sync);
     let mut attempt = attempt.steps(1);
     assert_says(attempt.flush().unwrap_err(), &["No space"]);
-    assert_says(attempt.flush().unwrap_err(), &["only 1 steps are durable"]);
+    let again = attempt.flush().unwrap_err();
+    assert!(
+        matches!(&again, Error::Storage { cause, .. } if cause.raw_os_error() == Some(libc::ENOSPC))
+    );
+    assert_says(again, &["only 1 steps are durable"]);
     attempt.steps(1).flush().unwrap();
+}
+
+#[test]
+fn artifact_that_waits_for_a_commit_can_be_read_on_a_full_disk() {
+    for budget in [0, 1000] {
+        let process = machine().process();
+        let config = config().interval(Interval::steps(3).unwrap());
+        let mut attempt = Attempt::start(&process, config.staging_bytes(budget), 3);
+        attempt
+            .toy
+            .at_once
+            .push(("a".into(), Artifact::bytes("waits")));
+        attempt.step().unwrap();
+        process.fail_once(Fault::Fail(libc::ENOSPC), |call| call.op == Op::Write);
+        let stored = attempt.handle.latest("a").unwrap().unwrap();
+        assert_eq!(stored.read().unwrap(), "waits");
+        assert!(stored.path().unwrap().starts_with(ROOT));
+        attempt.toy.add("again", stored);
+        assert_eq!(contents(&attempt.steps(2).toy.stored)["again"], b"waits");
+    }
 }
 
 #[test]

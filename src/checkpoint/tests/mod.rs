@@ -1,12 +1,15 @@
 //! The checkpoint extension, on the simulated disk.
 
+mod adapters;
 mod artifacts;
 mod background;
+mod damage;
 mod going_on;
 mod handover;
 mod identity;
 mod lifecycle;
 mod mirror;
+mod moving_memory;
 mod policies;
 mod ranks;
 mod resources;
@@ -37,6 +40,8 @@ struct Toy {
     changes: Vec<(String, Option<Artifact>)>,
     complete: bool,
     format: u32,
+    late: bool,
+    trial: bool,
     /// What goes to `hand_over`.
     at_once: Vec<(String, Artifact)>,
     stored: Artifacts,
@@ -53,6 +58,8 @@ impl Toy {
             changes: Vec::new(),
             complete: false,
             format: 1,
+            late: true,
+            trial: false,
             at_once: Vec::new(),
             stored: Artifacts::default(),
             calls: Vec::new(),
@@ -124,6 +131,14 @@ impl Adapter for Toy {
     fn committed(&mut self, artifacts: Artifacts) {
         self.calls.push(format!("committed {}", artifacts.len()));
         self.stored = artifacts;
+    }
+
+    fn takes_committed_late(&self) -> bool {
+        self.late
+    }
+
+    fn allows_trial_capture(&self) -> bool {
+        self.trial
     }
 }
 

@@ -15,6 +15,7 @@ use serde::de::value::StrDeserializer;
 
 use super::{DType, Tensor};
 use crate::buffer::Buffer;
+use crate::error::AbortCheck;
 use crate::limits::check_name;
 use crate::{Error, Result};
 
@@ -27,7 +28,7 @@ const RESERVED_NAME: &str = "__metadata__";
 /// The segments of a file: the header, then each tensor's own memory.
 ///
 /// Only a tensor that is not row-major is copied. The order given does not affect the bytes.
-pub(crate) fn encode(tensors: &[(String, Tensor)]) -> Result<Vec<Bytes>> {
+pub(crate) fn encode(tensors: &[(String, Tensor)], abort: AbortCheck) -> Result<Vec<Bytes>> {
     let mut names = HashSet::new();
     let mut sorted = Vec::with_capacity(tensors.len());
     for (name, tensor) in tensors {
@@ -51,7 +52,7 @@ pub(crate) fn encode(tensors: &[(String, Tensor)]) -> Result<Vec<Bytes>> {
     let mut segments = vec![Bytes::new()];
     let mut end = 0_usize;
     for (name, tensor, dtype) in sorted {
-        let data = row_major::bytes(tensor)?.ok_or_else(|| {
+        let data = row_major::bytes(tensor, abort)?.ok_or_else(|| {
             refuse(
                 name,
                 "is not row-major, and its elements are too narrow to rearrange",

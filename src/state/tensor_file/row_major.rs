@@ -4,6 +4,7 @@ use bytes::Bytes;
 
 use crate::Result;
 use crate::buffer::Buffer;
+use crate::error::AbortCheck;
 use crate::state::Tensor;
 
 /// The side of the square that is moved at a time, so that both its rows and its columns stay in
@@ -20,7 +21,7 @@ struct Axis {
 
 /// The data in row-major order, shared if it already lies that way. `None` if it does not and
 /// its elements share bytes.
-pub(super) fn bytes(tensor: &Tensor) -> Result<Option<Bytes>> {
+pub(super) fn bytes(tensor: &Tensor, abort: AbortCheck) -> Result<Option<Bytes>> {
     let (shape, source) = (tensor.shape(), tensor.bytes());
     // Where a dimension of length 1 lies makes no difference.
     let mut order = tensor.order().to_vec();
@@ -45,17 +46,23 @@ pub(super) fn bytes(tensor: &Tensor) -> Result<Option<Bytes>> {
     // Last come the two that are innermost on one side or the other.
     axes.sort_by_key(|axis| (axis.to == 1, axis.from == 1));
     let mut result = Buffer::zeroed(source.len())?;
-    gather(source, &mut result, &axes);
+    gather(source, &mut result, &axes, abort)?;
     Ok(Some(Bytes::from_owner(result)))
 }
 
 /// Moves elements of `N` bytes. There are at least two axes.
-fn gather<const N: usize>(source: &[u8], result: &mut [u8], axes: &[Axis]) {
+fn gather<const N: usize>(
+    source: &[u8],
+    result: &mut [u8],
+    axes: &[Axis],
+    abort: AbortCheck,
+) -> Result<()> {
     match *axes {
         [rows, columns] => {
             let (source, result) = (source.as_chunks::<N>().0, result.as_chunks_mut::<N>().0);
             for top in (0..rows.len).step_by(TILE) {
                 for left in (0..columns.len).step_by(TILE) {
+                    abort()?;
                     for r in top..rows.len.min(top + TILE) {
                         for c in left..columns.len.min(left + TILE) {
                             result[r * rows.to + c * columns.to] =
@@ -68,9 +75,10 @@ fn gather<const N: usize>(source: &[u8], result: &mut [u8], axes: &[Axis]) {
         [outer, ref inner @ ..] => {
             for i in 0..outer.len {
                 let (from, to) = (i * outer.from * N, i * outer.to * N);
-                gather::<N>(&source[from..], &mut result[to..], inner);
+                gather::<N>(&source[from..], &mut result[to..], inner, abort)?;
             }
         }
         [] => {}
     }
+    Ok(())
 }

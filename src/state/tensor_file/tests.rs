@@ -158,3 +158,7 @@ proptest! {
         prop_assert_eq!(view.data(), slow_row_major(&tensor));
     }
 }
+
+fn encode(tensors: &[(String, Tensor)]) -> Result<Vec<Bytes>> {
+    super::encode(tensors, &|| Ok(()))
+}

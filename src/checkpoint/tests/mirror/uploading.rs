@@ -172,6 +172,40 @@ fn damaged_object_is_never_uploaded() {
 }
 
 #[test]
+fn damage_that_the_uploader_finds_is_healed_or_ends_the_run() {
+    for (steps, heals) in [(2, false), (4, false), (4, true)] {
+        let (machine, server) = (machine(), Server::default());
+        let (config, slow) = switched(&server, Fate::Held, is_put);
+        let attempt = Attempt::start(&machine.process(), config.background(false), steps);
+        slow.set(true);
+        let mut attempt = attempt.steps(1);
+        slow.wait_for_a_call();
+        let bytes = noise(5, SMALL_BYTES);
+        attempt.toy.add("a", Artifact::bytes(bytes.clone()));
+        attempt.step().unwrap();
+        machine.put_file(object_path(Digest::of(&bytes)), &noise(6, SMALL_BYTES));
+        slow.set(false);
+        until(|| journal(&machine).contains("does not match its digest"));
+        if heals {
+            attempt.toy.add("a", Artifact::bytes(bytes));
+            let handle = attempt.handle.clone();
+            assert!(attempt.steps(2).finish().unwrap().is_finished());
+            assert_eq!(
+                (handle.stats().mirrored(), snapshot(&machine).cursor()),
+                (4, 4)
+            );
+        } else {
+            let error = if steps == 2 {
+                attempt.finish().map(drop)
+            } else {
+                attempt.step()
+            };
+            assert_says(error.unwrap_err(), &["\"a\" from step 1"]);
+        }
+    }
+}
+
+#[test]
 fn mirror_that_cannot_be_used_fails_before_the_root_is_made() {
     let (machine, server) = (machine(), Server::default());
     let error = refusal(

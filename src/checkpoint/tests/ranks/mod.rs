@@ -400,3 +400,31 @@ fn loading_a_generation_that_was_not_agreed_warns() {
     });
     assert_says(&load().1[0], &["2 steps, which the other ranks may not"]);
 }
+
+#[test]
+fn all_ranks_capture_again_when_a_complete_capture_fails_on_one() {
+    let machines = machines();
+    let ended = run_all(&machines, |rank| {
+        rank.set(|config| config.on_commit_error(OnCommitError::Continue));
+        (rank.toy.complete, rank.toy.late, rank.steps) = (true, false, 2);
+        let (process, fails) = (rank.process.clone(), rank.number == 1);
+        rank.before_step = Box::new(move |step, _, _| {
+            if fails && step == 0 {
+                process.fail_once(Fault::Fail(libc::ENOSPC), |call| {
+                    call.is(Op::SyncDir, "objects")
+                });
+            }
+            Ok(())
+        });
+    });
+    assert!(
+        ended
+            .into_iter()
+            .all(|(outcome, _)| outcome.unwrap().is_finished())
+    );
+    for rank in 0..SIZE {
+        // Only the rank whose commit failed never got a handle to the first layer.
+        let table = history_of(&machines, rank).outline(2).unwrap().table;
+        assert_eq!(table.contains_key("layer.0"), rank == 1);
+    }
+}
