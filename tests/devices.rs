@@ -227,7 +227,7 @@ fn resume_from(stored: Gpu, mut step: impl FnMut(&AtomicBool)) -> stepkeep::Resu
     let described = config.clone().devices(Topology::new().with_gpu(stored));
     let first = common::looper(described, 2).unwrap();
     first.stop_handle().request(stepkeep::StopReason::Caller);
-    first.run(job, common::Chain::step).unwrap();
+    assert!(!first.run(job, common::Chain::step).unwrap().is_finished());
     let config = config.record_gpus_when(|| IN_USE.load(Ordering::SeqCst));
     common::looper(config, 2)?.run(job, |_, _| {
         step(&IN_USE);
