@@ -1,6 +1,6 @@
 //! Stopping on signals.
 
-#![allow(unsafe_code)]
+#![allow(unsafe_code, clippy::unwrap_used)]
 
 mod common;
 

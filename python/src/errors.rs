@@ -28,14 +28,16 @@ fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
 }
 
 fn exception(py: Python, error: Error) -> PyResult<PyErr> {
+    // What the caller's own code raised goes back as it is. Describing it would run Python code,
+    // and swallow an interrupt that came meanwhile.
+    if let Error::Job { cause, .. } = &error
+        && let Some(theirs) = cause.downcast_ref::<PyErr>()
+    {
+        return Ok(theirs.clone_ref(py));
+    }
     let message = error.to_string();
     let plain = |name| class(py, name)?.call1((&message,));
     let exception = match error {
-        // What the caller's own code raised goes back to the caller as it is.
-        Error::Job { cause, .. } => match cause.downcast::<PyErr>() {
-            Ok(theirs) => return Ok(*theirs),
-            Err(_) => plain("Error")?,
-        },
         Error::Busy { pid, .. } => class(py, "Busy")?.call1((message, pid))?,
         Error::Mismatch { differences, .. } => {
             let differences = differences

@@ -227,8 +227,12 @@ def test_gpus_are_recorded_and_checked_on_resume(start, tmp_path, devices):
         with stepkeep.Run("ckpt", 2, rng=False, devices={devices}, device_check=sys.argv[1]) as run:
             for step in run:
                 step.skip()
-                cuda = Stub(is_initialized=lambda: True)
-                sys.modules["torch"] = Stub(cuda=cuda, version=Stub(hip=None))
+                sys.modules["torch"] = Stub(
+                    cuda=Stub(is_initialized=lambda: True, device_count=lambda: 0),
+                    version=Stub(hip=None),
+                    backends=Stub(mps=Stub(is_available=bool)),
+                    _C=Stub(_cuda_hasPrimaryContext=bool),
+                )
     """
     stand_in(tmp_path, "libcuda.so.1", CUDA)
 
