@@ -65,6 +65,8 @@ impl Adapter for Mapper {
     }
 
     fn committed(&mut self, artifacts: Artifacts) {
+        // As a wrapper would: the default `committed` of another type must not count for this one.
+        Deaf(Self::new(self.habit)).committed(artifacts.clone());
         if self.habit != Habit::Updates {
             self.listed.clear();
         }
@@ -180,29 +182,6 @@ fn artifact_that_outlives_a_capture_without_it_is_named() {
     assert_says(warned.join("\n"), &["no handles", "\"layer.2\""]);
 }
 
-/// Listens, and also calls the default `committed` of the adapter inside it.
-struct Wrapper(Deaf);
-
-impl Adapter for Wrapper {
-    type State = ();
-
-    fn identity(&self) -> Result<Identity> {
-        self.0.identity()
-    }
-
-    fn capture(&mut self) -> Result<Capture<()>> {
-        self.0.capture()
-    }
-
-    fn restore(&mut self, (): (), _: Artifacts) -> Result<()> {
-        Ok(())
-    }
-
-    fn committed(&mut self, artifacts: Artifacts) {
-        self.0.committed(artifacts);
-    }
-}
-
 #[test]
 fn only_an_adapter_without_committed_gets_background_commits_unasked() {
     fn background_commits<A: Adapter>(mut job: A) -> usize {
@@ -223,7 +202,6 @@ fn only_an_adapter_without_committed_gets_background_commits_unasked() {
     let mapper = || Mapper::new(Habit::Replaces);
     assert_eq!(background_commits(Deaf(mapper())), 3);
     assert_eq!(background_commits(mapper()), 0);
-    assert_eq!(background_commits(Wrapper(Deaf(mapper()))), 0);
 }
 
 fn rarely() -> Config {
