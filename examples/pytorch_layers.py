@@ -69,7 +69,7 @@ def main() -> None:
         stop_signals=("INT", "TERM"),
         progress=True,
     ) as run:
-        run.track(model)
+        run.track(model, strict=True)
         print(f"starting after {run.cursor} of {len(layers)} layers", flush=True)
         if run.cursor == 0:
             run.state["hidden"] = model.model.embed_tokens(torch.tensor(tokens).view(8, -1))

@@ -7,6 +7,7 @@ mod calls;
 mod engine;
 mod errors;
 mod events;
+mod fingerprints;
 mod group;
 mod interpreter;
 mod job;
@@ -32,6 +33,8 @@ mod _native {
     use super::artifacts::{Artifact, Stored};
     #[pymodule_export]
     use super::engine::Engine;
+    #[pymodule_export]
+    use super::fingerprints::digests;
     #[pymodule_export]
     use super::interpreter::{begin_exit, call_on_main_thread, run_to_completion};
     #[pymodule_export]

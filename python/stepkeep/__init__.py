@@ -1,7 +1,7 @@
 """Lets a long loop survive being killed.
 
     with stepkeep.Run("ckpt", steps=layer_names, identity={"bits": 4}) as run:
-        run.track(model)
+        run.track(model, strict=True)
         for step in run:
             quantize_in_place(step.module)
 

@@ -1,26 +1,39 @@
 """A job that lives in `run.state`, `run.artifacts` and a tracked model."""
 
+from collections import ChainMap
 from collections.abc import Callable
 from typing import Any
 
-from . import _native
+from . import _artifacts
+from ._artifacts import PRIVATE, Stored
+from ._attempt import Attempt
 from ._containers import Artifacts, State, Use
 from ._errors import Invalid, Mismatch
 from ._job import Changes, Handles, Job
+from ._modules import ModuleStore
 from ._steps import Row, Step
-from ._tracking import PREFIX, Notes, Tracker
 
 
 class LoopJob(Job):
-    def __init__(self, rng: bool, latest: Callable[[str, int], _native.Stored]) -> None:
+    def __init__(self, rng: bool, attempt: Attempt) -> None:
         super().__init__(rng)
         self.use = Use()
         self.state = State(self.use)
-        self.artifacts = Artifacts(self.use, latest)
-        self._tracker: Tracker | None = None
-        self._stored_notes: Notes | None = None
-        self._finished: tuple[str, int] | None = None
-        """The name of the step that this attempt finished last, and the cursor after it."""
+        self.artifacts = Artifacts(self.use, attempt.latest)
+        self._attempt = attempt
+        self._store: ModuleStore | None = None
+        self._rebuilding: ModuleStore | None = None
+        self._restored: dict[str, Any] = {}
+        """What the package had added to the state that was resumed."""
+        self._private: dict[str, Stored] = {}
+        self._cursor: int | None = None
+        """After the step that this attempt finished last."""
+        self._state_is_checked = False
+
+    @property
+    def format_version(self) -> int:
+        """The oldest format whose readers would resume this job rightly."""
+        return 2 if self._store is not None and self._store.is_described else 1
 
     def track(
         self,
@@ -31,50 +44,85 @@ class LoopJob(Job):
         rebuild: Callable[[Step], object] | None,
         strict: bool,
     ) -> None:
-        names = [name for _, _, name in plan]
-        if self._tracker is not None or self._finished is not None:
+        if self._store or self._rebuilding or self._cursor is not None:
             raise Invalid("call run.track once, before the first step")
-        tracker = Tracker(model, names, self._stored_notes or {})
-        tracker.load(names[:cursor], self.artifacts)
-        self._tracker = tracker
+        if not (rebuild is None or callable(rebuild)):
+            raise Invalid(f"rebuild must be a function that takes a step, not {rebuild!r}")
+
+        def rebuild_at(position: int) -> None:
+            step = Step(*plan[position])
+            step._job = self
+            if rebuild is not None:
+                rebuild(step)
+
+        names, engine = [name for _, _, name in plan], self._attempt.engine
+        store = ModuleStore(model, names, engine.scratch, rebuilds=bool(rebuild), strict=strict)
+        self._rebuilding = store
+        try:
+            stored = ChainMap(self._private, self.artifacts)
+            store.restore(cursor, self._restored, stored, rebuild_at)
+        finally:
+            self._rebuilding = None
+        self._store = store
 
     def module(self, name: str) -> Any:
-        if self._tracker is None:
+        if (store := self._store or self._rebuilding) is None:
             raise Invalid("step.module needs run.track(model) before the loop")
         self.use.note()
-        return self._tracker.module(name)
+        return store.module(name)
 
     def check_tracked(self) -> None:
-        if self._stored_notes is not None and self._tracker is None:
+        if "tracked" in self._restored and self._store is None:
             raise Mismatch(
                 "the checkpoint was made with run.track, and this run has not called it, "
                 "so the model lacks the finished steps"
             )
 
+    def before_steps(self) -> None:
+        if self._store is not None and not self._ready:
+            self._store.settle()
+        super().before_steps()
+
     def after_step(self, name: str, cursor: int) -> None:
         super().after_step(name, cursor)
         self.check_tracked()
-        self._finished = name, cursor
+        self._cursor = cursor
 
     def hand_over(self) -> Changes:
-        name, cursor = self._finished or ("", 0)
-        if self._tracker is not None or self.artifacts.has_mutable_values():
+        if self._store is not None or self.artifacts.has_mutable_values():
             # Deferred work may still be writing the memory that is about to be read.
             self.quiesce()
         self.deferred.poll()
-        if self._tracker is not None:
-            self.artifacts[PREFIX + name] = self._tracker.save(name)
-        return self.artifacts.hand_over(cursor)
+        self._check_state_once()
+        cursor, private = self._cursor or 0, []
+        if self._store is not None:
+            name, tensors, private = self._store.save(cursor - 1)
+            self.artifacts[name] = tensors
+        return self.artifacts.hand_over(cursor) + private
+
+    def _check_state_once(self) -> None:
+        """So that a state that cannot be saved fails now, and not at a commit many steps later."""
+        if not self._state_is_checked:
+            try:
+                self.check_state(self.state.copy())
+            except Exception:
+                # Deferred work may have been in the middle of changing it.
+                self.quiesce()
+                self.check_state(self.state.copy())
+            self._state_is_checked = True
 
     def capture(self) -> tuple[object, None]:
-        extras = {} if self._tracker is None else {"tracked": self._tracker.notes}
+        extras = {} if self._store is None else self._store.state()
         return self._pack(self.state.copy(), extras), None
 
     def restore(self, tree: object, handles: Handles) -> None:
-        state, extras = self._unpack(tree)
+        state, self._restored = self._unpack(tree)
         if not isinstance(state, dict):
             raise Mismatch("the checkpoint's state is no dict; resume it with its adapter")
         self.state.clear()
         self.state.update(state)
-        self.artifacts.restore([name for name, _ in handles])
-        self._stored_notes = extras.get("tracked")
+        is_tracked = "tracked" in self._restored
+        self._private = _artifacts.wrap(
+            h for h in handles if is_tracked and h[0].startswith(PRIVATE)
+        )
+        self.artifacts.restore([name for name, _ in handles if name not in self._private])

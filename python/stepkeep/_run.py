@@ -125,7 +125,7 @@ class Run:
         of_type("rng", rng, bool)
         self._job: LoopJob | AdapterJob
         if adapter is None:
-            self._job = LoopJob(rng, self._attempt.latest)
+            self._job = LoopJob(rng, self._attempt)
         elif all(callable(getattr(adapter, name, None)) for name in ("capture", "restore")):
             self._job = AdapterJob(rng, adapter)
         else:

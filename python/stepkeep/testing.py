@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from . import _native, _numpy, _rng
+from . import _native, _numpy, _rng, _torch
 from ._encode import encode
 from ._errors import Invalid, NotFound
+from ._modules import contents
 from ._native import Device, RawTensor, Record
 from ._place import Place, describe
 from ._run import root_under_test
@@ -23,13 +24,14 @@ def check_resume(job: Callable[[Path], object]) -> None:
     called twice straight and then once for each boundary, so give it a few small steps. Every
     call starts with the global random generators as they are now.
 
-    The saved states and artifacts are compared, and so is what `job` returns, if that is a torch
-    module or something that a state can hold. Return the model, to find changes to it that were
-    never saved.
+    The saved states and artifacts are compared, and so is what `job` returns: anything that a
+    state can hold, with torch modules anywhere in it. Return the model, to find changes to it that
+    were never saved. Its classes and its whole `state_dict()` are compared, offloaded or not.
 
     Raises:
         AssertionError: With the first step, and the state paths or artifacts, that differ. If
-            the two straight runs differ already, it says that the job is not deterministic.
+            the two straight runs differ already, it says that the job is not deterministic. A
+            result that cannot be read fails too.
     """
     if _numpy.loaded() is not None:
         # NumPy loads it on first use, which would seed it in the middle of the first run.
@@ -64,16 +66,28 @@ def _cursor(root: Path) -> int:
 
 
 def _summary(result: Any) -> dict[str, object]:
-    if callable(getattr(result, "state_dict", None)):
-        result = dict(result.state_dict())
+    _torch.synchronize()
     try:
-        return dict(_leaves(encode(result, "result"), "result"))
-    except Invalid:
-        return {}
+        return dict(_leaves(encode(result, "result", other=_reduce, warns=False), "result"))
+    except Invalid as error:
+        advice = "return the model, or what a state can hold, or None"
+        raise AssertionError(f"the job's result cannot be compared: {error} ({advice})") from None
+
+
+def _reduce(value: Any, place: Place) -> tuple[str, object] | None:
+    torch = _torch.loaded()
+    if torch is not None and isinstance(value, torch.nn.Module):
+        return "module", contents.of_model(value, place)
+    if _torch.is_tensor(value):
+        return "tensor", contents.of_tensor(value, place)
+    if callable(getattr(value, "state_dict", None)):
+        return "state_dict", dict(value.state_dict())
+    return None
 
 
 def _leaves(node: Any, place: Place) -> Iterator[tuple[str, object]]:
     if isinstance(node, Record):
+        yield f"the type of {describe(place)}", node.name
         yield from _leaves(node.value, place)
     elif isinstance(node, dict | list | tuple):
         for key, item in node.items() if isinstance(node, dict) else enumerate(node):

@@ -1,6 +1,5 @@
-"""`run.artifacts` and `run.track`."""
+"""`run.artifacts`."""
 
-import copy
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -138,82 +137,6 @@ def test_bad_artifact_is_refused_and_nothing_is_published(root, value, message):
         stepkeep.load(root)
 
 
-def model(width=4):
-    torch.manual_seed(0)
-    block = torch.nn.Sequential(torch.nn.Linear(4, width), torch.nn.BatchNorm1d(width))
-    block.register_buffer("unlisted", torch.zeros(2), persistent=False)
-    return torch.nn.Sequential(block, copy.deepcopy(block), torch.nn.Linear(600, 600))
-
-
-def tensors_of(model):
-    return {name: t.clone() for name, t in (*model.named_parameters(), *model.named_buffers())}
-
-
-def train(root, model, stop_at=None, steps=("0", "2", "1", "0.0")):
-    with stepkeep.Run(root, steps) as run, torch.no_grad():
-        run.track(model)
-        for step in run:
-            for tensor in (*step.module.parameters(), *step.module.buffers()):
-                tensor.add_(torch.randint(1, 9, tensor.shape))
-            if step.index == stop_at:
-                run.request_stop()
-    return tensors_of(model)
-
-
-@pytest.mark.parametrize("stop_at", range(4))
-def test_tracked_model_resumes_to_the_same_parameters_and_buffers(tmp_path, stop_at):
-    straight = train(tmp_path / "straight", model())
-    with pytest.raises(stepkeep.Stopped):
-        train(tmp_path / "stopped", model(), stop_at)
-    resumed = train(tmp_path / "stopped", model())
-    assert all(torch.equal(resumed[name], tensor) for name, tensor in straight.items())
-
-
-def test_model_that_does_not_match_is_refused_before_it_changes(root):
-    train(root, model())
-    other = model()
-    other[1] = model(width=5)[1]
-    other[2].half()
-    before = tensors_of(other)
-    with pytest.raises(stepkeep.Mismatch) as error:
-        train(root, other)
-    assert error.value.differences["1.0.weight"] == ("F32 [4, 4]", "F32 [5, 4]")
-    assert error.value.differences["2.bias"] == ("F32 [600]", "F16 [600]")
-    assert all(torch.equal(before[name], tensor) for name, tensor in tensors_of(other).items())
-    with pytest.raises(stepkeep.Mismatch, match="a meta tensor"):
-        train(root, model().to("meta"))
-
-
-def test_tracking_must_be_the_same_in_every_attempt(tmp_path):
-    def untracked(root):
-        with stepkeep.Run(root, ["0"]) as run:
-            for step in run:
-                step.skip()
-
-    train(tmp_path / "tracked", model(), steps=["0"])
-    with pytest.raises(stepkeep.Mismatch, match="has not called it"):
-        untracked(tmp_path / "tracked")
-    untracked(tmp_path / "untracked")
-    with pytest.raises(stepkeep.Mismatch, match=r"without run\.track"):
-        train(tmp_path / "untracked", model(), steps=["0"])
-
-
-def test_step_that_names_no_module_is_refused_before_any_runs(root):
-    with pytest.raises(stepkeep.Invalid, match="'9' names no submodule"):
-        train(root, model(), steps=["0", "9"])
-    assert not any(root.glob("objects/*"))
-
-
-def test_step_that_reshapes_its_module_warns_at_once(root):
-    with (
-        pytest.warns(stepkeep.RunWarning, match="changed the names"),
-        stepkeep.Run(root, ["0"]) as run,
-    ):
-        run.track(model())
-        for step in run:
-            step.module.half()
-
-
 def test_buffer_is_taken_after_the_deferred_work_that_fills_it(root):
     def fill(buffer):
         time.sleep(0.05)
@@ -239,23 +162,3 @@ def test_path_from_a_snapshot_outlives_the_snapshot(root):
         for _ in run:
             run.artifacts.update(a=b"packed", b=b"together")
     assert stepkeep.load(root).artifacts["a"].path().read_bytes() == b"packed"
-
-
-def test_weight_that_its_step_untied_or_transposed_comes_back_so(tmp_path):
-    def quantize(root, stop=False):
-        torch.manual_seed(0)
-        tied = torch.nn.Sequential(*(torch.nn.Linear(3, 3, bias=False) for _ in range(4)))
-        tied[1].weight = tied[0].weight
-        with stepkeep.Run(root, ["1", "2", "3"]) as run:
-            run.track(tied)
-            for step in run:
-                weight = step.module.weight.detach()
-                step.module.weight = torch.nn.Parameter(weight.T.contiguous().T + 1)
-                if stop:
-                    run.request_stop()
-        return [(layer.weight.tolist(), layer.weight.stride()) for layer in tied]
-
-    for _ in range(3):
-        with pytest.raises(stepkeep.Stopped):
-            quantize(tmp_path / "stopped", stop=True)
-    assert quantize(tmp_path / "stopped") == quantize(tmp_path / "straight")

@@ -7,6 +7,7 @@ import random
 import pytest
 import stepkeep
 import torch
+import torchao.quantization
 from stepkeep.testing import check_resume
 
 
@@ -58,3 +59,53 @@ def test_change_to_the_returned_model_must_have_been_saved(tracked):
     unsaved = pytest.raises(AssertionError, match=r'cursor 1 returns another result\["0.weight"\]')
     with contextlib.nullcontext() if tracked else unsaved:
         check_resume(quantize)
+
+
+class Doubling(torch.nn.Linear):
+    pass
+
+
+class Counting(torch.nn.Linear):
+    count = 0
+
+    def get_extra_state(self):
+        return self.count
+
+
+def swap_class(layer):
+    layer.__class__ = Doubling
+
+
+def count(layer):
+    layer.count += 1
+
+
+def quantize(layer):
+    torchao.quantization.quantize_(layer, torchao.quantization.Int8WeightOnlyConfig())
+
+
+def tag(layer):
+    layer.bias = type("Tagged", (torch.nn.Parameter,), {})(layer.bias.detach())
+
+
+@pytest.mark.parametrize(
+    ("change", "path"),
+    [(swap_class, "<class>"), (count, "<extra state>"), (quantize, "weight"), (tag, "bias")],
+)
+def test_classes_and_the_whole_state_dict_are_compared(change, path):
+    def forgetful(root):
+        model = torch.nn.Sequential(Counting(2, 2), Counting(2, 2))
+        with stepkeep.Run(root, 2) as run:
+            for step in run:
+                change(model[step.index])
+                step.skip()
+        return {"model": model, "bits": 4}
+
+    with pytest.raises(AssertionError, match=rf'cursor 1 returns another .*"model"\]\["0.{path}"'):
+        check_resume(forgetful)
+
+
+@pytest.mark.parametrize("result", [object(), torch.nn.Linear(2, 2, device="meta")])
+def test_result_that_cannot_be_read_does_not_pass(result):
+    with pytest.raises(AssertionError, match="result cannot be compared"):
+        check_resume(lambda root: job(root) or result)

@@ -1,0 +1,84 @@
+"""What `run.track` says when a resume may differ from a straight run."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from .._errors import Invalid, Mismatch, warn
+
+Difference: TypeAlias = tuple[str, str | None, str | None]
+"""A path, what the checkpoint has there, and what this run has."""
+
+_REBUILD = "run.track(model, rebuild=fn), where fn(step) does that again"
+
+
+class Troubles:
+    """Warns once of each kind of trouble, or with `strict` raises."""
+
+    def __init__(self, *, strict: bool) -> None:
+        self._strict = strict
+        self._said: set[str] = set()
+
+    def needs_rebuild(self, kind: str, step: str, did: str) -> None:
+        self._say(kind, f"step {step!r} {did}, which a resume cannot load; use {_REBUILD}")
+
+    def unsaved(self, message: str) -> None:
+        self._say("unsaved", message)
+
+    def unreadable(self, path: str, why: str) -> None:
+        self._say("unreadable", f"{path} is not saved: {why}")
+
+    def no_data(self, step: str, paths: Sequence[str]) -> None:
+        self._say(
+            "no data",
+            f"step {step!r} left no data in {some(paths)}, so none is saved; if an offloader other "
+            "than accelerate or compressed-tensors holds it, save it in run.artifacts",
+        )
+
+    def another_model(self, differences: Sequence[Difference]) -> None:
+        self._differs(
+            "this is not the model that the run began with: it differs in "
+            f"{some([path for path, _, _ in differences])}. Load the original model afresh, or use "
+            "a new root. Tensors that start as torch.empty differ too, so fill them before track",
+            differences,
+        )
+
+    def moved_classes(self, differences: Sequence[Difference]) -> None:
+        (path, saved, has), *_ = differences
+        what = f"{path} was a {saved} and is a {has}"
+        self._differs(f"{what}, of the same name in another Python module", differences)
+
+    def not_as_saved(self, message: str, paths: Sequence[str]) -> None:
+        differences = [(path, "the saved values", "other values") for path in paths]
+        self._differs(message.format(some(paths)), differences)
+
+    def _differs(self, message: str, differences: Iterable[Difference]) -> None:
+        if self._strict:
+            raise Mismatch(message, differences)
+        warn(message)
+
+    def _say(self, kind: str, message: str) -> None:
+        if self._strict:
+            raise Invalid(message)
+        if kind not in self._said:
+            self._said.add(kind)
+            warn(message)
+
+
+def mismatch(differences: Sequence[Difference], advice: str = "") -> Mismatch:
+    lines = [
+        f"\n  {path}: checkpoint has {had or 'nothing'}, this run has {has or 'nothing'}"
+        for path, had, has in differences[:100]
+    ]
+    return Mismatch(
+        f"the checkpoint does not match the model:{''.join(lines)}{advice}", differences
+    )
+
+
+def other_classes(differences: Sequence[Difference], *, rebuilds: bool) -> Mismatch:
+    advice = "rebuild(step) must leave the same classes" if rebuilds else f"use {_REBUILD}"
+    return mismatch(differences, f"\nThe finished steps replaced modules: {advice}")
+
+
+def some(names: Sequence[str]) -> str:
+    shown = ", ".join(name or "the model" for name in names[:5])
+    return shown if len(names) <= 5 else f"{shown} and {len(names) - 5} more"
