@@ -57,9 +57,8 @@ def main() -> None:
     args = parser.parse_args()
     model = build(args.tensors, args.width)
     size = sum(tensor.nbytes for tensor in model.parameters()) / 2**30
-    print(
-        f"{len(model.state_dict()):,} tensors in {len(list(model.modules())):,} modules, {size:.1f} GiB"
-    )
+    modules = len(list(model.modules()))
+    print(f"{len(model.state_dict()):,} tensors in {modules:,} modules, {size:.1f} GiB")
     listings = []
     for _ in range(STEPS):
         began = time.perf_counter()

@@ -94,7 +94,8 @@ class LoopJob(Job):
             self.quiesce()
         self.deferred.poll()
         self._check_state_once()
-        cursor, private = self._cursor or 0, []
+        cursor = self._cursor or 0
+        private: Changes = []
         if self._store is not None:
             name, tensors, private = self._store.save(cursor - 1)
             self.artifacts[name] = tensors

@@ -44,7 +44,8 @@ def check_classes(
     *,
     rebuilds: bool,
 ) -> None:
-    wrong, moved = [], []
+    wrong: list[Difference] = []
+    moved: list[Difference] = []
     for path, saved in replaced.items():
         if (has := live.modules[path].cls if path in live.modules else None) != saved:
             is_moved = has and saved and has != origin.classes.get(path)

@@ -53,11 +53,11 @@ class ExtraSlot(Slot):
 
 
 def may_have_extra_state(module: Any) -> bool:
-    return traits(type(module)).adds_state or _changes_whole_state_dict(module)
+    return traits(module.__class__).adds_state or _changes_whole_state_dict(module)
 
 
 def _changes_whole_state_dict(module: Any) -> bool:
-    return bool(module._state_dict_hooks) or traits(type(module)).overrides_state_dict
+    return bool(module._state_dict_hooks) or traits(module.__class__).overrides_state_dict
 
 
 def _no_onloading() -> AbstractContextManager[object]:

@@ -22,7 +22,7 @@ def attributes_of(module: Any) -> dict[str, Any]:
 def slots_of(node: Node, attributes: dict[str, Any] | None = None) -> dict[str, Slot]:
     """By the last part of their paths. No tensor is read, unless its offloader is unknown."""
     module, slots = node.module, {}
-    if traits(type(module)).reshards:
+    if traits(module.__class__).reshards:
         # As `state_dict()` does.
         module.reshard()
     kind: Kind

@@ -295,7 +295,7 @@ def _module_mark(module: Any, attributes: dict[str, Any]) -> ModuleMark:
     # Offloaders and TorchScript set one too, and may leave the class's own behind.
     if "forward" in own and own.keys().isdisjoint(("_hf_hook", "is_staged", "_c")):
         hooks += getattr(own["forward"], "__func__", None) is not type(module).forward
-    return ModuleMark(tree.traits(type(module)).name, id(module), hooks, attributes)
+    return ModuleMark(tree.traits(module.__class__).name, id(module), hooks, attributes)
 
 
 def _differs(old: Any, new: Any, is_copy: bool) -> bool:

@@ -109,7 +109,7 @@ def find(model: Any, dotted: str) -> Node | None:
     """Like `at`, for a name that may include wrappers, also ones that are not there any more."""
     node, wrapper = root(model), model
     for name in filter(None, dotted.split(".")):
-        if traits(type(wrapper)).wraps == name:
+        if traits(wrapper.__class__).wraps == name:
             wrapper = getattr(wrapper, name)
         elif name in node.module._modules and node.module._modules[name] is not None:
             wrapper = node.module._modules[name]
@@ -151,7 +151,7 @@ def _child(node: Node, name: str, module: Any) -> Node:
 
 
 def _node(path: str, module: Any, hook: Any, prefix: str) -> Node:
-    while (inner := traits(type(module)).wraps) is not None:
+    while (inner := traits(module.__class__).wraps) is not None:
         module = getattr(module, inner)
     if (own := vars(module).get("_hf_hook")) is not None and (own := _offloading(own)) is not None:
         return Node(path, module, own, "")
