@@ -78,3 +78,21 @@ def test_whole_float_is_another_setting_than_its_int(root):
     cursor_at_start(root, {"keep": 1.0})
     with pytest.raises(stepkeep.Mismatch):
         cursor_at_start(root, {"keep": 1})
+
+
+@pytest.mark.parametrize("trip", TRIPS.values(), ids=TRIPS)
+@pytest.mark.parametrize("trip_comes_first", [False, True])
+def test_keys_and_nan_match_however_a_file_spells_them(root, trip, trip_comes_first):
+    inf, nan = float("inf"), float("nan")
+    given = {"keys": {None: 0, True: 1, False: 2, inf: 3, -inf: 4, nan: 5}, "nan": [nan, -nan]}
+    attempts = [trip(given), given] if trip_comes_first else [given, trip(given)]
+    assert [cursor_at_start(root, identity) for identity in attempts] == [0, 1]
+
+
+def test_two_spellings_in_one_map_are_two_keys(root):
+    both = {"true": 1, "True": 1, "null": 2}
+    assert [cursor_at_start(root, both) for _ in range(2)] == [0, 1]
+    for other in ({"true": 1, "null": 2}, {"True": 1, "null": 2}, {"true": 1, "True": 1, None: 3}):
+        with pytest.raises(stepkeep.Mismatch) as error:
+            cursor_at_start(root, other)
+        assert len(error.value.differences) == 1

@@ -54,16 +54,23 @@ fn walk(sides: Sides, path: &mut Vec<String>, found: &mut impl FnMut(&[String], 
     let children: Vec<(String, Sides)> = match sides {
         [Some(Value::Map(a)), Some(Value::Map(b))] => {
             let mut keys = BTreeMap::<_, Sides>::new();
-            for (side, map) in [a, b].into_iter().enumerate() {
-                for (key, value) in map.iter() {
-                    keys.entry(key_text(key)).or_default()[side] = Some(value);
-                }
+            for (key, value) in b.iter() {
+                keys.insert(key_text(key), [None, Some(value)]);
+            }
+            for (key, value) in a.iter() {
+                let key = key_text(key);
+                let respelled = other_spelling(&key).filter(|&other| {
+                    !keys.contains_key(&key) && a.get(other).is_none() && keys.contains_key(other)
+                });
+                keys.entry(respelled.map_or(key, Into::into)).or_default()[0] = Some(value);
             }
             keys.into_iter().collect()
         }
         [Some(Value::List(a)), Some(Value::List(b))] => (0..a.len().max(b.len()))
             .map(|i| (i.to_string(), [a.get(i), b.get(i)]))
             .collect(),
+        // Text keeps neither the sign nor the payload of a NaN.
+        [Some(Value::Float(a)), Some(Value::Float(b))] if a.is_nan() && b.is_nan() => return,
         [a, b] if a == b => return,
         _ => return found(path, sides),
     };
@@ -72,6 +79,20 @@ fn walk(sides: Sides, path: &mut Vec<String>, found: &mut impl FnMut(&[String], 
         walk(sides, path, found);
         path.pop();
     }
+}
+
+/// JSON turns a key that is no text into text, and spells these otherwise than Python does.
+fn other_spelling(key: &str) -> Option<&'static str> {
+    let spellings = [
+        ("None", "null"),
+        ("True", "true"),
+        ("False", "false"),
+        ("nan", "NaN"),
+        ("inf", "Infinity"),
+        ("-inf", "-Infinity"),
+    ];
+    let mut both_ways = spellings.into_iter().flat_map(|(a, b)| [(a, b), (b, a)]);
+    both_ways.find_map(|(a, b)| (a == key).then_some(b))
 }
 
 pub(super) fn check_pattern(pattern: &str) -> Result<()> {
