@@ -15,6 +15,7 @@ from typing import Any
 
 import stepkeep
 import torch
+from compressed_tensors.offload import offload_module
 from torch import nn
 
 LAYERS, STEPS = 50, 12
@@ -54,6 +55,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tensors", type=int, default=50_000)
     parser.add_argument("--width", type=int, default=256)
+    parser.add_argument("--offload", choices=["cpu", "disk"], help="with compressed-tensors")
     args = parser.parse_args()
     model = build(args.tensors, args.width)
     size = sum(tensor.nbytes for tensor in model.parameters()) / 2**30
@@ -64,6 +66,15 @@ def main() -> None:
         began = time.perf_counter()
         model.state_dict()
         listings.append(time.perf_counter() - began)
+    with tempfile.TemporaryDirectory() as folder:
+        if args.offload:
+            keywords = {"offload_dir": folder} if args.offload == "disk" else {}
+            for module in model.modules():
+                offload_module(module, "cpu", args.offload, **keywords)
+        report(model, listings)
+
+
+def report(model: Any, listings: list[float]) -> None:
     rows = {
         "model.state_dict()": listings,
         "a boundary without track": seconds_per_boundary(model, tracks=False),

@@ -2,43 +2,80 @@
 
 #![allow(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::num::NonZero;
-use std::sync::{LazyLock, Mutex};
+use std::sync::{LazyLock, Mutex, mpsc};
 
 use pyo3::prelude::*;
 use stepkeep::Digest;
+
+use crate::worker::lock;
 
 static CORES: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
 
 /// `count` elements of `size` bytes, `step` elements apart: (address, size, count, step).
-type Elements = (usize, usize, usize, usize);
+pub(crate) type Elements = (usize, usize, usize, usize);
+
+const SAMPLES: usize = 256;
+/// How many runs a thread takes at a time.
+const BATCH: usize = 1024;
+
+/// The three runs of a tensor's fingerprint as (first element, step, count): a window in the middle,
+/// scattered elements, and all. A run that is not taken is empty.
+#[pyfunction]
+pub(crate) fn samples(count: usize, whole: bool) -> [(usize, usize, usize); 3] {
+    let (none, all) = ((0, 1, 0), (0, 1, count));
+    if count <= 2 * SAMPLES {
+        return [none, none, all];
+    }
+    // An odd step falls into different columns as well as different rows.
+    let scattered = (0, (count / SAMPLES - 1) | 1, SAMPLES);
+    let window = ((count - SAMPLES) / 2, 1, SAMPLES);
+    [window, scattered, if whole { all } else { none }]
+}
 
 /// The first 8 bytes of the BLAKE3 of each run of elements, as a little-endian number, or 0 if
 /// the run is empty.
 #[pyfunction]
 pub(crate) fn digests(py: Python, runs: Vec<Elements>) -> Vec<u64> {
-    let mut digests = vec![0; runs.len()];
-    let each = runs.len().div_ceil(*CORES).max(1024);
-    let work = |(runs, digests): (&[Elements], &mut [u64])| {
+    digests_while(py, |add| runs.into_iter().for_each(add))
+}
+
+/// The digests of the runs that `name_runs` adds. The other cores hash them while it goes on.
+pub(crate) fn digests_while(
+    py: Python,
+    name_runs: impl FnOnce(&mut dyn FnMut(Elements)),
+) -> Vec<u64> {
+    let (sender, receiver) = mpsc::channel::<(usize, Vec<Elements>)>();
+    let (receiver, hashed) = (Mutex::new(receiver), Mutex::new(BTreeMap::new()));
+    let drain = || {
         let mut gathered = Vec::new();
-        for (run, digest) in runs.iter().zip(digests) {
-            *digest = digest_of(*run, &mut gathered);
+        for (position, runs) in std::iter::from_fn(|| lock(&receiver).recv().ok()) {
+            let digests = runs.into_iter().map(|run| digest_of(run, &mut gathered));
+            let digests: Vec<u64> = digests.collect();
+            lock(&hashed).insert(position, digests);
         }
     };
-    py.detach(|| {
-        let shares = Mutex::new(runs.chunks(each).zip(digests.chunks_mut(each)));
-        let next = || crate::worker::lock(&shares).next();
-        let drain = || std::iter::from_fn(next).for_each(work);
-        std::thread::scope(|scope| {
-            for _ in 1..runs.len().div_ceil(each) {
-                // If no thread can be had, this one does that share too.
-                let _ = std::thread::Builder::new().spawn_scoped(scope, drain);
+    std::thread::scope(|scope| {
+        let (sender, mut batch, mut sent) = (sender, Vec::new(), 0);
+        name_runs(&mut |run| {
+            batch.push(run);
+            if batch.len() == BATCH {
+                let _ = sender.send((sent, std::mem::take(&mut batch)));
+                sent += 1;
+                if sent < *CORES {
+                    // If no thread can be had, this one does that work too.
+                    let _ = std::thread::Builder::new().spawn_scoped(scope, drain);
+                }
             }
-            drain();
         });
+        let _ = sender.send((sent, batch));
+        drop(sender);
+        py.detach(drain);
     });
-    digests
+    let hashed = std::mem::take(&mut *lock(&hashed));
+    hashed.into_values().flatten().collect()
 }
 
 fn digest_of((address, size, count, step): Elements, gathered: &mut Vec<u8>) -> u64 {

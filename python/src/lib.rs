@@ -15,6 +15,7 @@ mod memory;
 mod progress;
 mod reader;
 mod settings;
+mod signatures;
 mod testing;
 mod usage;
 mod values;
@@ -34,7 +35,7 @@ mod _native {
     #[pymodule_export]
     use super::engine::Engine;
     #[pymodule_export]
-    use super::fingerprints::digests;
+    use super::fingerprints::{digests, samples};
     #[pymodule_export]
     use super::interpreter::{begin_exit, call_on_main_thread, run_to_completion};
     #[pymodule_export]
@@ -43,6 +44,8 @@ mod _native {
     use super::reader::{Snapshot, fingerprint, load};
     #[pymodule_export]
     use super::settings::Settings;
+    #[pymodule_export]
+    use super::signatures::Signatures;
     #[pymodule_export]
     use super::testing::check_resume;
     #[pymodule_export]

@@ -23,6 +23,7 @@ __all__ = [
     "Record",
     "Sampler",
     "Settings",
+    "Signatures",
     "Snapshot",
     "Stored",
     "Watchdog",
@@ -37,6 +38,7 @@ __all__ = [
     "load",
     "parse_duration",
     "run_to_completion",
+    "samples",
 ]
 
 _Method = TypeVar("_Method", bound=Callable[..., None])
@@ -245,6 +247,12 @@ class Window:
     def summary(self, units: float) -> tuple[str, str]: ...
     def split(self, units: float) -> tuple[str, str]: ...
 
+@final
+class Signatures:
+    def __new__(cls, model: object, rules: object) -> Signatures: ...
+    def of(self, module: object) -> tuple[int, int] | None: ...
+
+def samples(count: int, whole: bool) -> list[tuple[int, int, int]]: ...
 def digests(runs: Sequence[tuple[int, int, int, int]]) -> list[int]: ...
 def parse_duration(text: str) -> float: ...
 def command(arguments: Sequence[str]) -> int: ...

@@ -5,10 +5,11 @@ from typing import Any
 
 from .._errors import Invalid, Mismatch
 from . import tree, values
+from .marks import Mark
 from .origin import Origin
 from .record import Holders, Record
 from .slot import REGISTERED
-from .survey import Mark, Survey
+from .survey import Survey
 from .trouble import Difference, Troubles, mismatch, other_classes, some
 
 

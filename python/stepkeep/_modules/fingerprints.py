@@ -11,12 +11,9 @@ Fingerprint: TypeAlias = tuple[int, int, int]
 
 Elements count in row-major order, so neither strides nor the device nor an offloader matter."""
 
-SAMPLES = 256
-"""How many elements a window has, and how many are scattered."""
 WHOLE_BYTES = 64 << 20
 """How much of a model, from its smallest tensors up, is hashed whole."""
 
-_SMALL = 2 * SAMPLES
 _GATHER_BYTES = 16 << 20
 _NOT_TAKEN = (0, 0, 0, 0)
 
@@ -63,24 +60,17 @@ class Batch:
         """A plain tensor with elements, which must stay alive until `finish`."""
         is_dense = tensor.is_cpu and tensor.is_contiguous() and tensor.itemsize <= 8
         if is_dense and not (tensor.is_conj() or tensor.is_neg()):
-            self.add_memory(tensor.data_ptr(), tensor.itemsize, tensor.numel(), whole)
+            address, size = tensor.data_ptr(), tensor.itemsize
+            for first, step, count in _native.samples(tensor.numel(), whole):
+                self._runs.append((address + first * size, size, count, step))
         else:
             self.add_copy(tensor, whole=whole)
-
-    def add_memory(self, address: int, size: int, count: int, whole: bool) -> None:
-        every = (address, size, count, 1)
-        if count <= _SMALL:
-            self._runs += (_NOT_TAKEN, _NOT_TAKEN, every)
-        else:
-            start, step = _positions(count)
-            window = (address + start * size, size, SAMPLES, 1)
-            self._runs += (window, (address, size, SAMPLES, step), every if whole else _NOT_TAKEN)
 
     def add_copy(
         self, tensor: Any, *, whole: bool, scattered: bool = True, dtype: Any = None
     ) -> None:
         """Any plain tensor with elements, as if cast to `dtype`. No reference to it is kept."""
-        torch, count = _torch.loaded(), tensor.numel()
+        torch = _torch.loaded()
         tensor = tensor.detach().resolve_conj().resolve_neg()
         source = tensors.bits(tensor)
 
@@ -93,14 +83,9 @@ class Batch:
                 taken = source.take(torch.arange(start, stop, step, device=source.device))
             return taken.view(tensor.dtype).to(dtype or tensor.dtype).view(torch.uint8)
 
-        start, step = _positions(count)
-        is_small = count <= _SMALL
-        for is_taken, elements in (
-            (not is_small, (start, 1, SAMPLES)),
-            (not is_small and scattered, (0, step, SAMPLES)),
-            (is_small or whole, (0, 1, count)),
-        ):
-            if is_taken:
+        window, spread, every = _native.samples(tensor.numel(), whole)
+        for elements in (window, spread, every):
+            if elements[2] and (scattered or elements is not spread):
                 taken = take(*elements)
                 self._gathered.setdefault(taken.device, []).append((len(self._runs), taken))
                 self._gathered_bytes += taken.nbytes
@@ -125,10 +110,3 @@ class Batch:
                 address += piece.nbytes
         self._digests += _native.digests(self._runs)
         self._runs, self._gathered, self._gathered_bytes = [], {}, 0
-
-
-def _positions(count: int) -> tuple[int, int]:
-    """Where the window starts, and the step of the scattered elements.
-
-    The step is odd so that they fall into different columns as well as different rows."""
-    return (count - SAMPLES) // 2, (count // SAMPLES - 1) | 1

@@ -11,10 +11,11 @@ from .._errors import Error, Mismatch
 from .._layout import dense_strides
 from . import fingerprints, tensors, tree
 from .fingerprints import Fingerprint
+from .marks import mark_of
 from .record import Entry, Holders, Record
 from .slot import OFFLOADED, REGISTERED, Scratch, Slot
 from .slots import new_slot, slots_of
-from .survey import Survey, mark_of
+from .survey import Survey
 from .trouble import mismatch
 
 

@@ -9,10 +9,11 @@ from .._errors import Invalid
 from .._native import RawTensor
 from .._place import refuse
 from . import tensors, tree, values
+from .marks import Opaque
 from .record import Entry, Record
 from .slot import OFFLOADED, REGISTERED, Slot
 from .slots import slots_of
-from .survey import Opaque, Survey
+from .survey import Survey, gone, in_order
 from .trouble import Troubles, some
 
 
@@ -47,7 +48,7 @@ class Saver:
         for path in changed:
             if path not in after.marks and path not in record.entries:
                 record.entries[path] = Entry(kind="gone", leaves_none=self._is_none(path))
-        for path, mark in after.marks.items():
+        for path, mark in after.marks_since(before).items():
             if mark[-1] != before.marks.get(path, mark)[-1] and path not in record.entries:
                 record.requires_grad[path] = mark.requires_grad
         self._note_ties(after)
@@ -57,7 +58,7 @@ class Saver:
     def _note_classes(self, before: Survey, after: Survey) -> set[str]:
         """Returns the modules that are new objects, of whatever class."""
         record, replaced, hooked = self._record, set(), []
-        for path, new in after.modules.items():
+        for path, new in after.modules_since(before).items():
             if (old := before.modules.get(path)) is None or old.cls != new.cls:
                 record.classes[path] = new.cls
                 replaced.add(path)
@@ -65,7 +66,7 @@ class Saver:
                 replaced.add(path)
             if old is not None and new.hooks > old.hooks and tree.is_within(path, record.path):
                 hooked.append(path)
-        record.classes.update({path: None for path in before.modules if path not in after.modules})
+        record.classes.update(dict.fromkeys(gone(after.modules, before.modules)))
         if record.classes and not self._rebuilds:
             named = [f"{path} ({cls or 'removed'})" for path, cls in record.classes.items()]
             self._troubles.needs_rebuild("classes", record.name, f"replaced {some(named)}")
@@ -110,7 +111,7 @@ class Saver:
                     tree.join(node.path, name) for name in slots if slots[name].kind != "attribute"
                 )
         paths.update(tied for path in paths & after.ties.keys() for tied in after.ties[path])
-        return [path for path in after.marks if path in paths]
+        return in_order(after.marks, paths)
 
     def _entry(self, path: str, slot: Slot, key: str | None, first: Survey, after: Survey) -> Entry:
         mark = after.marks[path]
@@ -195,7 +196,7 @@ class Saver:
             return False
         if not all(is_plain(*item) for item in record.entries.items()):
             return False
-        return list(record.entries) == [path for path in before.marks if path in record.entries]
+        return list(record.entries) == in_order(before.marks, record.entries)
 
     def _prefixes(self) -> dict[int, str]:
         """The names in the step's module, wrappers included, as its `state_dict()` has them."""

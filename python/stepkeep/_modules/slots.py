@@ -29,7 +29,7 @@ def slots_of(node: Node, attributes: dict[str, Any] | None = None) -> dict[str, 
     for container, is_parameter in ((module._parameters, True), (module._buffers, False)):
         if not container:
             continue
-        is_usual = node.hook is None and _holds_tensors(container)
+        is_usual = node.hook is None and holds_tensors(container)
         for name, tensor in container.items() if is_usual else dict.fromkeys(container).items():
             if is_parameter:
                 kind = "parameter"
@@ -53,25 +53,29 @@ def new_slot(node: Node, name: str, kind: Kind, *, is_offloaded: bool) -> Slot:
     if kind == "onloaded":
         return OnloadedSlot(node.module, name.removesuffix(OnloadedSlot.SUFFIX), kind, None)
     container = node.module._parameters if kind == "parameter" else node.module._buffers
-    if kind != "attribute" and not _holds_tensors(container):
+    if kind != "attribute" and not holds_tensors(container):
         return _in_mapping(node, container, name, kind)
     if is_offloaded and hook_covers(node, kind):
         return HookSlot(node, name, kind)
     return Slot(node.module, name, kind, None)
 
 
-def _holds_tensors(container: Any) -> bool:
+def holds_tensors(container: Any) -> bool:
     # TorchScript has a container that is no mapping.
     return type(container) in (dict, OrderedDict) or not isinstance(container, Mapping)
 
 
+def is_cache(container: Any) -> bool:
+    """Whether it is an `OffloadCache` of compressed-tensors."""
+    return hasattr(container, "offloaded_values") and hasattr(container, "keep_onloaded_values")
+
+
 def _in_mapping(node: Node, container: Any, name: str, kind: Kind) -> Slot:
-    is_cache = hasattr(container, "offloaded_values") and hasattr(container, "keep_onloaded_values")
-    return (CacheSlot if is_cache else MappedSlot)(node.module, name, kind)
+    return (CacheSlot if is_cache(container) else MappedSlot)(node.module, name, kind)
 
 
 def _offloaded(node: Node, container: Any, name: str, kind: Kind) -> dict[str, Slot]:
-    if not _holds_tensors(container):
+    if not holds_tensors(container):
         slot = _in_mapping(node, container, name, kind)
         return {} if slot.tensor is None else {name: slot}
     if (tensor := container[name]) is None:

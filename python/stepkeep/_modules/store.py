@@ -8,12 +8,13 @@ from .._artifacts import Stored
 from .._errors import Invalid, Mismatch
 from . import checks, fingerprints, tree
 from .loading import Loader
+from .marks import mark_of
 from .origin import Origin
 from .record import Holders, Record, ReleasedNotes
 from .saving import Saver, check_storable
 from .slot import Scratch
 from .slots import slots_of
-from .survey import Survey, mark_of
+from .survey import Survey
 from .trouble import Difference, Troubles, mismatch
 
 

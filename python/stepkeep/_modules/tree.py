@@ -1,6 +1,6 @@
 """The modules of a model, by paths that leave out wrappers such as `torch.compile` and DDP."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ _WRAPPERS = {
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
 }
 """torch's wrappers, each with the name of the module in it."""
+_LONGEST_PATH = 10_000
 
 
 class Traits(NamedTuple):
@@ -87,11 +88,18 @@ def root(model: Any) -> Node:
     return _node("", model, None, "")
 
 
-def walk(top: Node) -> Iterator[Node]:
-    """Parents come first. A module that is shared comes once for each of its paths."""
+def walk(top: Node, skips: Callable[[Node], bool] | None = None) -> Iterator[Node]:
+    """Parents come first. A module that is shared comes once for each of its paths.
+
+    A node for which `skips` is true is left out, with all below it.
+    """
     stack = [top]
     while stack:
-        yield (node := stack.pop())
+        if len((node := stack.pop()).path) > _LONGEST_PATH:
+            raise Invalid(f"the model contains itself, as at {node.path[:60]}...")
+        if skips is not None and skips(node):
+            continue
+        yield node
         if children := node.module._modules.items():
             stack += [_child(node, *child) for child in reversed(children) if child[1] is not None]
 
