@@ -95,3 +95,24 @@ def test_artifact_that_cannot_be_stored_fails_before_a_commit_is_due(root):
         run.start()
         with pytest.raises(stepkeep.Invalid, match="reserves"):
             run.boundary(0)
+
+
+def test_bytes_that_only_the_first_trial_capture_gives_replace_an_old_handle(root):
+    class GivesOnce(Replacing):
+        new = ()
+
+        def capture(self):
+            new, self.new = dict(self.new), ()
+            return self.state, {**self.artifacts, **new}
+
+    with stepkeep.Run(root, 4, adapter=(job := GivesOnce()), interval="step:4") as run:
+        job.new = {"a": b"old"}
+        run.start()
+        run.request_stop()
+        with pytest.raises(stepkeep.Stopped):
+            run.boundary(0)
+    with stepkeep.Run(root, 4, adapter=(job := GivesOnce()), interval="step:4") as run:
+        for step in run:
+            if step.index == 1:
+                job.new = {"a": b"new"}
+    assert stepkeep.load(root).artifacts["a"].read() == b"new"

@@ -10,8 +10,8 @@ from tracking import picture
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 DIGESTS = {
-    "v1-tracked": "@1",
-    "v2-tracked": "@2",
+    "v1-tracked": "72d336b0dadc6f37a7603e411e528d64fdec2e4c692e4f9575fe706431dfa502",
+    "v2-tracked": "dd7d93f4860f21fbf3ef2cc19a6fe4da444a23b74d6009c5bfc535870337e2e7",
 }
 
 

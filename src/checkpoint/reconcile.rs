@@ -81,9 +81,11 @@ pub(super) fn add_repeat(waiting: &mut Changes, mut again: Changes, durable: &Ta
 
 /// What a job gave away in two trial captures. What it gave both times it will give again.
 pub(super) fn given_away(mut first: Changes, mut second: Changes) -> Changes {
-    first
-        .puts
-        .retain(|name, _| second.puts.swap_remove(name).is_none());
+    first.puts.retain(|name, put| {
+        // New bytes that an old handle follows were given only once.
+        let again = second.puts.swap_remove(name);
+        again.is_none_or(|again| again.source.handle().is_some() && put.source.handle().is_none())
+    });
     first.removed.retain(|name| !second.removed.remove(name));
     first.complete &= !std::mem::take(&mut second.complete);
     first.extend(second);

@@ -31,7 +31,7 @@ use crate::{Error, Result, events};
 /// Several small ones are also hashed and written at once.
 const PACK_BYTES: usize = 4 << 20;
 /// How much of the caller's small artifacts is copied before their packs are written.
-const COPIED_BYTES: usize = 8 * PACK_BYTES;
+const COPIED_BYTES: usize = 2 * PACK_BYTES;
 /// How many written files may wait for their sync, each with a descriptor.
 const UNSYNCED_FILES: usize = 32;
 
