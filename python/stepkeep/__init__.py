@@ -9,6 +9,9 @@ Without `Run.track`, stepkeep never touches a model: whatever a step changed in 
 artifact, which you install again after a resume.
 """
 
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from . import usage, workers
 from ._adapter_job import Adapter
 from ._artifacts import Artifact, Frozen, Stored
@@ -69,3 +72,12 @@ _classes: list[type] = [Error, RunWarning, *Error.__subclasses__()]
 for _class in _classes:
     if _class.__name__ in __all__:
         _class.__module__ = __name__
+
+# Hidden from type checkers, which would otherwise accept any name in the package.
+if not _TYPE_CHECKING:
+
+    def __getattr__(name):
+        """Imports a plug-in at its first use."""
+        if name in ("autoround", "gptqmodel", "llmcompressor"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,135 @@
+"""The roots and the runs of a script's jobs."""
+
+import importlib
+import inspect
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import stepkeep
+
+from .host import Host
+
+SET_BY_PLUGINS = ("steps", "adapter", "rng")
+_STOP_SIGNALS = ("INT", "TERM")
+
+_awaiting_job: set[str] = set()
+"""The roots whose generators this process has restored, with no job since."""
+
+
+def check_keywords(keywords: Mapping[str, Any], set_elsewhere: Collection[str]) -> None:
+    """Refuses now, and not after the model has loaded, what `Run` would refuse later."""
+    accepted = inspect.signature(stepkeep.Run).parameters.keys() - {"root", *set_elsewhere}
+    if refused := sorted(keywords.keys() - accepted):
+        raise stepkeep.Invalid(f"install does not take {refused}; it takes {sorted(accepted)}")
+    # Nothing is opened until a run is entered.
+    stepkeep.Run("unused", **keywords)
+
+
+class Jobs:
+    """What one `install` sets up. Make it after the seams are found, since it writes to the root.
+
+    It also gives the global generators the states that they had here in the first attempt, so
+    that an unseeded script draws the same calibration rows again.
+    """
+
+    def __init__(
+        self,
+        host: Host,
+        root: str | os.PathLike[str],
+        *,
+        allow_unknown: bool = False,
+        **run_keywords: Any,
+    ) -> None:
+        check_keywords(run_keywords, SET_BY_PLUGINS)
+        if not isinstance(allow_unknown, bool):
+            raise stepkeep.Invalid(f"allow_unknown must be a bool, not {allow_unknown!r}")
+        if not (host.is_known or allow_unknown):
+            why = f"{host.version} is untested, and allow_unknown=True would try it all the same"
+            raise host.refusal(why)
+        # Refuses what is no path, such as a URL.
+        stepkeep.Run(root)
+        self._root = os.path.abspath(os.path.expanduser(root))
+        self._host, self._allows_unknown, self._keywords = host, allow_unknown, run_keywords
+        self._number = 1
+        self._unfinished: tuple[object, BaseException] | None = None
+        """If the job at `_number` began and did not finish: its identity, and what ended it."""
+        if self._root not in _awaiting_job:
+            self._repeat_first_draws()
+            _awaiting_job.add(self._root)
+
+    def refuse_unknown(self, things: Iterable[str]) -> None:
+        """Each of `things` names what the job uses, such as "the modifier REAPModifier"."""
+        if (named := list(dict.fromkeys(things))) and not self._allows_unknown:
+            raise stepkeep.Invalid(
+                f"stepkeep does not know all the state of {', '.join(named)}, so a resume might "
+                "give another model; install(..., allow_unknown=True) tries it all the same"
+            )
+
+    @contextmanager
+    def run(
+        self, steps: stepkeep.Steps | None, identity: Mapping[str, Any], **defaults: Any
+    ) -> Iterator[stepkeep.Run]:
+        """Enters the next job's run, which SIGTERM and Ctrl-C stop.
+
+        The first job has the root itself, and later ones `job-2`, `job-3` and so on below it. A job
+        that is called again after an error keeps its root. `identity` gains the host's version and
+        the script's seed. `defaults` are keywords of `Run`, such as `group` and `adapter`; those
+        that were given to `install` win.
+        """
+        _awaiting_job.discard(self._root)
+        if self._unfinished is not None and self._unfinished[0] != identity:
+            if isinstance(self._unfinished[1], stepkeep.Stopped):
+                # A script that catches every error must not start its next job after a SIGTERM.
+                raise self._unfinished[1]
+            self._number += 1
+        self._unfinished = None
+        keywords = {"stop_signals": _STOP_SIGNALS} | defaults | self._keywords
+        whole = {**identity, self._host.distribution: self._host.version, "seed": _seed()}
+        if (own := keywords.pop("identity", None)) is not None:
+            whole["script"] = own
+        root = self._root
+        if self._number > 1:
+            root, keywords["mirror"] = self._below(f"job-{self._number}")
+            if keywords.get("resume") == "required":
+                keywords["resume"] = "auto"
+        try:
+            with stepkeep.Run(root, steps, whole, **keywords) as run:
+                yield run
+        except stepkeep.Mismatch as error:
+            if "data" in error.differences:
+                error.add_note(
+                    "If the script draws its calibration rows at random, call install before that, "
+                    "and seed any generator that the script makes itself."
+                )
+            raise
+        except stepkeep.Stopped as stop:
+            self._unfinished = identity, stepkeep.Stopped(stop.cursor, stop.reason)
+            raise
+        except BaseException:
+            # Not the error itself, whose traceback would keep the model alive.
+            self._unfinished = identity, Exception()
+            raise
+        self._number += 1
+
+    def _repeat_first_draws(self) -> None:
+        """A run of one empty step saves the generators, and restores them ever after."""
+        importlib.import_module("numpy.random")
+        name = f"generators/process-{os.environ.get('RANK', '0')}"
+        # A script whose seed was changed keeps its new one.
+        root, mirror = self._below(name if (seed := _seed()) is None else f"{name}-seed-{seed}")
+        with stepkeep.Run(root, 1, mirror=mirror, devices={}, deadline=None, watch=False) as run:
+            for step in run:
+                step.skip()
+
+    def _below(self, name: str) -> tuple[str, str | None]:
+        """A root below the first, and its mirror."""
+        mirror = self._keywords.get("mirror")
+        return os.path.join(self._root, name), mirror and f"{mirror.rstrip('/')}/{name}"
+
+
+def _seed() -> int | None:
+    """The seed that the script gave torch. One that torch drew itself has 64 random bits."""
+    seed: int = importlib.import_module("torch").initial_seed()
+    return seed if seed < 2**32 else None
