@@ -35,6 +35,7 @@ from ._reader import Snapshot, fingerprint, load
 from ._registry import register
 from ._run import Run
 from ._steps import Step, Steps
+from ._tracker import Tracker
 
 __version__: str = _VERSION
 
@@ -60,6 +61,7 @@ __all__ = [
     "Stopped",
     "StorageError",
     "Stored",
+    "Tracker",
     "fingerprint",
     "load",
     "register",

@@ -68,6 +68,13 @@ class Group:
             frames = [bytes(_LENGTH) + frame for frame in self._gather(message, max(lengths))]
         return [frame[_LENGTH:][:length] for frame, length in zip(frames, lengths, strict=True)]
 
+    def for_tensors(self) -> Any:
+        """torch's group, if it can send tensors that are on the CPU."""
+        if not self._has_cpu:
+            advice = 'give the run one such as torch.distributed.new_group(backend="gloo")'
+            raise Invalid(f"this group cannot send tensors on the CPU; {advice}")
+        return self._group
+
     def part(self) -> None:
         """All ranks have ended the run together."""
         self._parted = True

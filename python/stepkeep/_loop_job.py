@@ -10,7 +10,7 @@ from ._attempt import Attempt
 from ._containers import Artifacts, State, Use
 from ._errors import Invalid, Mismatch
 from ._job import Changes, Handles, Job
-from ._modules import ModuleStore
+from ._modules import ChangeStore, ModuleStore
 from ._steps import Row, Step
 
 
@@ -44,8 +44,7 @@ class LoopJob(Job):
         rebuild: Callable[[Step], object] | None,
         strict: bool,
     ) -> None:
-        if self._store or self._rebuilding or self._cursor is not None:
-            raise Invalid("call run.track once, before the first step")
+        self._check_untracked()
         if not (rebuild is None or callable(rebuild)):
             raise Invalid(f"rebuild must be a function that takes a step, not {rebuild!r}")
 
@@ -65,8 +64,22 @@ class LoopJob(Job):
             self._rebuilding = None
         self._store = store
 
+    def track_changes(self, model: object, replicas: object) -> ChangeStore:
+        """It looks at the model now. `resume_changes` must follow, once the run has its steps."""
+        self._check_untracked()
+        engine = self._attempt.engine
+        self._store = ChangeStore(model, engine.scratch, lambda: engine.tick(None), replicas)
+        return self._store
+
+    def resume_changes(self, store: ChangeStore, plan: list[Row], cursor: int) -> None:
+        store.resume([name for _, _, name in plan], cursor, self._restored, self._private)
+
+    def _check_untracked(self) -> None:
+        if self._store or self._rebuilding or self._cursor is not None:
+            raise Invalid("call run.track once, before the first step")
+
     def module(self, name: str) -> Any:
-        if (store := self._store or self._rebuilding) is None:
+        if (store := self._store or self._rebuilding) is None or isinstance(store, ChangeStore):
             raise Invalid("step.module needs run.track(model) before the loop")
         self.use.note()
         return store.module(name)
@@ -77,6 +90,8 @@ class LoopJob(Job):
                 "the checkpoint was made with run.track, and this run has not called it, "
                 "so the model lacks the finished steps"
             )
+        if isinstance(self._store, ChangeStore):
+            self._store.check_loaded()
 
     def before_steps(self) -> None:
         if self._store is not None and not self._ready:
@@ -97,8 +112,8 @@ class LoopJob(Job):
         cursor = self._cursor or 0
         private: Changes = []
         if self._store is not None:
-            name, tensors, private = self._store.save(cursor - 1)
-            self.artifacts[name] = tensors
+            public, private = self._store.save(cursor - 1)
+            self.artifacts.update(public)
         return self.artifacts.hand_over(cursor) + private
 
     def _check_state_once(self) -> None:

@@ -21,6 +21,7 @@ from ._identity import encode_identity
 from ._loop_job import LoopJob
 from ._settings import of_type, path_of, settings
 from ._steps import Row, Step, Steps, plan_of
+from ._tracker import Tracker
 from .usage import Sampler
 from .workers import Board
 
@@ -369,7 +370,30 @@ class Run:
                 modules as that step did.
             strict: Makes each warning of `track` an error.
         """
-        track = partial(self._loop("track").track, model, rebuild=rebuild, strict=strict)
+        self._once_started(
+            partial(self._loop("track").track, model, rebuild=rebuild, strict=strict)
+        )
+
+    def track_changes(self, model: object, *, replicated: bool = False) -> Tracker:
+        """Like a strict `track`, for steps that have no module of their own.
+
+        Only the parameters and buffers that a step changed are saved, and a resume loads them
+        when you call `Tracker.load`. See docs/tracking.md.
+
+        Args:
+            replicated: Says that every rank of the group has the same model at each boundary.
+                Rank 0 then stores it, and sends it to the others on a resume.
+        """
+        job, replicas = self._loop("track_changes"), None
+        if of_type("replicated", replicated, bool):
+            if self._group is None:
+                raise Invalid("replicated=True needs a run with a group")
+            replicas = self._group.for_tensors()
+        store = job.track_changes(model, replicas)
+        self._once_started(partial(job.resume_changes, store))
+        return Tracker(store, job.use)
+
+    def _once_started(self, track: Callable[[list[Row], int], None]) -> None:
         if self._started:
             track(self._running(), self._cursor)
         else:

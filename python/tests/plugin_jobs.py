@@ -17,8 +17,11 @@ import random
 import signal
 import sys
 import tempfile
+import threading
 from dataclasses import dataclass
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 KILLED = -signal.SIGKILL
 WORDS = [f"w{number}" for number in range(252)]
@@ -27,6 +30,7 @@ _PRELOAD = ["plugin_jobs", "stepkeep", "torch"]
 _kill = None
 _log = None
 _reached = []
+_starting = threading.Lock()
 
 
 def tiny_model(folder, model_type="llama", *, layers=3, seed=0, dtype="bfloat16", **config):
@@ -104,7 +108,7 @@ class Ended:
     output: str
 
     def __repr__(self):
-        return f"<exit code {self.code} after {self.reached}:\n{self.output[-3000:]}>"
+        return f"<exit code {self.code} after {self.reached}: {self.output[-200:]}>"
 
 
 class Attempts:
@@ -124,7 +128,7 @@ class Attempts:
             log.touch()
             call = functools.partial(job, *arguments, **keywords)
             process = self._context.Process(
-                target=_attempt, args=(call, kill, by, log, output, dict(os.environ))
+                target=_attempt, args=(call, kill, by, log, output, _start_server())
             )
             process.start()
             try:
@@ -132,7 +136,18 @@ class Attempts:
             finally:
                 process.kill()
             text = output.read_text(errors="replace") if output.exists() else ""
+            # pytest shows this in full if the test fails.
+            print(f"exit code {process.exitcode}:\n{text[-3000:]}")
             return Ended(process.exitcode, log.read_text().splitlines(), text)
+
+
+def _start_server():
+    """Returns the environment for an attempt, which may have changed since the server started."""
+    with _starting:
+        # Without this it would not find the tests' own modules, and say nothing of that.
+        with mock.patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+            forkserver.ensure_running()
+        return dict(os.environ)
 
 
 def _attempt(call, kill, by, log, output, environment):

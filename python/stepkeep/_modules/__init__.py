@@ -4,8 +4,11 @@ A *slot* is one thing that a module holds, such as `layers.3.norm.weight`. A *su
 slot's layout and fingerprint, so two surveys tell what a step changed. A step's *record* has the
 slots of its own module and the changed ones elsewhere. A resume loads each slot from the last
 record that has it. The *origin* is the first attempt's survey, by which another model is noticed.
+
+A `ChangeStore` serves steps that have no module, whose records have only what changed.
 """
 
+from .changes import ChangeStore
 from .store import ModuleStore
 
-__all__ = ["ModuleStore"]
+__all__ = ["ChangeStore", "ModuleStore"]

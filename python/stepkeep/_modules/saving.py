@@ -55,6 +55,16 @@ class Saver:
         self._check(before, after)
         record.is_described |= not self._is_plain(before, after)
 
+    def save_only(self, paths: list[str], after: Survey) -> None:
+        """For a step with no module. Where each tensor lies is left to the attempt that loads."""
+        for path in paths:
+            self._record.entries[path] = (
+                self._entry(path, self._slot(path), None, after, after)
+                if path in after.marks
+                else Entry(kind="gone", leaves_none=self._is_none(path))
+            )
+        self._note_ties(after)
+
     def _note_classes(self, before: Survey, after: Survey) -> set[str]:
         """Returns the modules that are new objects, of whatever class."""
         record, replaced, hooked = self._record, set(), []

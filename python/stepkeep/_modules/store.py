@@ -1,7 +1,7 @@
 """One attempt's tracking of one model."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from .. import _native
 from .._artifacts import Stored
@@ -17,14 +17,15 @@ from .slots import slots_of
 from .survey import Survey
 from .trouble import Difference, Troubles, mismatch
 
+Private: TypeAlias = list[tuple[str, _native.Artifact | None]]
+
 
 class Saved(NamedTuple):
     """The changes to a run's artifacts that one step makes."""
 
-    name: str
-    tensors: dict[str, Any]
+    public: dict[str, dict[str, Any]]
     """The module's own artifact, which the caller sees."""
-    private: list[tuple[str, _native.Artifact | None]]
+    private: Private
 
 
 class ModuleStore:
@@ -139,17 +140,20 @@ class ModuleStore:
         """It may be called again for the same step, after a commit that failed."""
         if position != self._saved_position:
             self._before = self._latest
-        name, after = self._names[position], Survey(self._model, self._latest)
-        record = self._record(position)
+        record, after = self._record(position), Survey(self._model, self._latest)
         record.is_described = self.is_described or bool(self._released_notes)
         saver = Saver(self._model, record, self._troubles, rebuilds=self._rebuilds)
         saver.save(self._first, self._before, after)
+        return Saved({record.module_artifact: saver.own}, self._keep(record, saver, after))
 
+    def _keep(self, record: Record, saver: Saver, after: Survey) -> Private:
+        """Makes the record the latest, and drops the tensors that it has made needless."""
+        position, name = record.position, record.name
         self._latest, self._saved_position = after, position
         self.is_described = record.is_described
         self._holders.update(dict.fromkeys(record.entries, record))
         self._released_notes = {k: v for k, v in self._released_notes.items() if k != name}
-        private: list[tuple[str, _native.Artifact | None]] = []
+        private: Private = []
         if record.is_described:
             description = _native.Artifact.of_bytes(record.description())
             private.append((record.description_artifact, description))
@@ -159,7 +163,7 @@ class ModuleStore:
             self._with_tensors[position] = record
         for old in [r for r in self._with_tensors.values() if not self._is_needed(r)]:
             private.append((self._with_tensors.pop(old.position).tensors_artifact, None))
-        return Saved(record.module_artifact, saver.own, private)
+        return private
 
     def _record(self, position: int) -> Record:
         name = self._names[position]

@@ -4,9 +4,11 @@ import hashlib
 import importlib
 import json
 import os
+import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ import stepkeep
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.gguf")
 """In the order in which transformers prefers them."""
 _SHA256 = re.compile("[0-9a-f]{64}")
+_SCALARS = (type(None), bool, int, float, str)
 _PIECE_BYTES = 16 << 20
 
 
@@ -24,10 +27,10 @@ def weights_identity(model: Any) -> str:
     The hub's digests stand for files that were downloaded, and other files are hashed on all cores.
     The files say nothing of changes since loading: `Run.track` with `strict=True` notices those.
     """
-    folder = _source_folder(model)
-    for pattern in _WEIGHT_FILES if folder else ():
-        if folder and (files := sorted(folder.glob(pattern))):
-            return data_digest([_hub_digest(file) or stepkeep.fingerprint(file) for file in files])
+    digests = {_files_digest(folder) for folder in _source_folders(model)} - {None}
+    # A model does not say which revision it is, so the cache must have only one set of weights.
+    if len(digests) == 1:
+        return str(digests.pop())
     # Module by module, since an offloader loads whatever is read.
     return data_digest(
         [
@@ -39,18 +42,20 @@ def weights_identity(model: Any) -> str:
     )
 
 
-def _source_folder(model: Any) -> Path | None:
-    config = getattr(model, "config", None)
-    if not (name := getattr(config, "name_or_path", None)):
-        return None
+def _source_folders(model: Any) -> list[Path]:
+    if not (name := getattr(getattr(model, "config", None), "name_or_path", None)):
+        return []
     if os.path.isdir(name):
-        return Path(name)
-    # Without the commit, another revision in the cache might be taken for this one.
-    if not (commit := getattr(config, "_commit_hash", None)):
-        return None
-    hub = importlib.import_module("huggingface_hub")
-    cached = hub.try_to_load_from_cache(name, "config.json", revision=commit)
-    return Path(cached).parent if isinstance(cached, str) else None
+        return [Path(name)]
+    cache = importlib.import_module("huggingface_hub.constants").HF_HUB_CACHE
+    return list(Path(cache, "--".join(["models", *name.split("/")])).glob("snapshots/*"))
+
+
+def _files_digest(folder: Path) -> str | None:
+    for pattern in _WEIGHT_FILES:
+        if files := sorted(folder.glob(pattern)):
+            return data_digest([_hub_digest(file) or stepkeep.fingerprint(file) for file in files])
+    return None
 
 
 def _hub_digest(file: Path) -> str | None:
@@ -77,15 +82,30 @@ def data_digest(data: object) -> str:
         stepkeep.Invalid: It holds something else.
     """
     digest = hashlib.sha256()
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with _fixed_draws(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for part in _parts(data, pool.map):
             digest.update(len(part).to_bytes(8) + part)
     return digest.hexdigest()
 
 
+@contextmanager
+def _fixed_draws() -> Iterator[None]:
+    """A data set may crop at random. That must change neither its digest nor the script's draws."""
+    torch, numpy_random = map(importlib.import_module, ("torch", "numpy.random"))
+    states = random.getstate(), numpy_random.get_state(legacy=False), torch.get_rng_state()
+    try:
+        for seed in (random.seed, numpy_random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        yield
+    finally:
+        random.setstate(states[0])
+        numpy_random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
 def _parts(value: Any, spread: Callable[..., Iterable[bytes]]) -> Iterator[bytes]:
     torch = importlib.import_module("torch")
-    if _is_scalar(value) or (type(value) in (list, tuple) and all(map(_is_scalar, value))):
+    if isinstance(value, _SCALARS) or (type(value) is list and {*map(type, value)} <= {*_SCALARS}):
         yield json.dumps(value).encode()
     elif isinstance(value, bytes):
         yield from (b"bytes", value)
@@ -122,10 +142,6 @@ def _rows(value: Any) -> Iterable[object] | None:
     # torch's data sets can only be indexed.
     is_indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
     return (value[row] for row in range(len(value))) if is_indexed else None
-
-
-def _is_scalar(value: object) -> bool:
-    return value is None or isinstance(value, str | int | float)
 
 
 def _sha256(piece: Any) -> bytes:

@@ -27,6 +27,14 @@ def check_keywords(keywords: Mapping[str, Any], set_elsewhere: Collection[str]) 
     stepkeep.Run("unused", **keywords)
 
 
+def absolute(root: str | os.PathLike[str]) -> str:
+    """Fixes a root now, since the script may change its folder before a job begins."""
+    # Refuses what is no path. A URL stays as it is, for the first run to refuse.
+    stepkeep.Run(root)
+    name = os.fsdecode(root)
+    return name if "://" in name else os.path.abspath(os.path.expanduser(name))
+
+
 class Jobs:
     """What one `install` sets up. Make it after the seams are found, since it writes to the root.
 
@@ -48,9 +56,7 @@ class Jobs:
         if not (host.is_known or allow_unknown):
             why = f"{host.version} is untested, and allow_unknown=True would try it all the same"
             raise host.refusal(why)
-        # Refuses what is no path, such as a URL.
-        stepkeep.Run(root)
-        self._root = os.path.abspath(os.path.expanduser(root))
+        self._root = absolute(root)
         self._host, self._allows_unknown, self._keywords = host, allow_unknown, run_keywords
         self._number = 1
         self._unfinished: tuple[object, BaseException] | None = None

@@ -16,7 +16,7 @@ from typing import Any
 
 import stepkeep
 
-from .jobs import SET_BY_PLUGINS, check_keywords
+from .jobs import SET_BY_PLUGINS, absolute, check_keywords
 
 
 def launch(plugin: str, host_package: str, *, host_command: str | None = None) -> None:
@@ -36,13 +36,13 @@ def launch(plugin: str, host_package: str, *, host_command: str | None = None) -
     if program[0] != "-m" and not os.path.exists(program[0]):
         parser.error(f"there is no script {program[0]}; stepkeep's options come before the root")
     try:
+        root = absolute(root)
         check_keywords({k: v for k, v in keywords.items() if k != "allow_unknown"}, SET_BY_PLUGINS)
     except stepkeep.Invalid as error:
         parser.error(str(error))
 
     # Imported by name: if it is also `__main__`, the script would get a second copy.
     install = importlib.import_module(plugin).install
-    root = os.path.join(os.getcwd(), os.path.expanduser(root)) if "://" not in root else root
     hook = _AfterImport(host_package, lambda: install(root, **keywords))
     _run(program)
     if hook.is_waiting:

@@ -1,0 +1,300 @@
+"""The real llm-compressor on stepkeep, against stock llm-compressor run straight."""
+
+import functools
+import shutil
+import signal
+import subprocess
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import llmcompressor_job as job
+import pytest
+import stepkeep
+import torch
+from llmcompressor.entrypoints import Oneshot
+from llmcompressor.observers import Observer
+from llmcompressor.observers.min_max import MemorylessMinMaxObserver
+from llmcompressor.pipelines.sequential import pipeline
+from plugin_jobs import KILLED, Attempts, assert_same_model, differing_tensors, tiny_model
+
+attempts = Attempts("llmcompressor_job")
+
+MODELS = {
+    "llama": {},
+    "odd": {"intermediate_size": 144},
+    "gemma": {"model_type": "gemma3_text", "tie_word_embeddings": True},
+    "moe": {
+        "model_type": "qwen3_moe",
+        "num_experts": 3,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 128,
+    },
+}
+IN_CI = ["smoothquant-gptq", "disk-awq", "layerwise-gptq"]
+WEIGHT_BYTES = 128 * 128 * 2
+
+
+def mostly_in_matrix(cases, in_ci):
+    return [pytest.param(case, marks=[] if case in in_ci else pytest.mark.matrix) for case in cases]
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return functools.cache(lambda name: tiny_model(tmp_path_factory.mktemp(name), **MODELS[name]))
+
+
+@pytest.fixture(scope="module")
+def straight(models, tmp_path_factory):
+    @functools.cache
+    def saved_by_stock(case):
+        out = tmp_path_factory.mktemp("straight") / "out"
+        ended = attempts.run(job.attempt, None, case, models(job.source_of(case)), out)
+        assert ended.code == 0, ended
+        return out
+
+    return saved_by_stock
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+@pytest.fixture
+def attempt(models, root, out):
+    def run(case, code, source=None, **keywords):
+        source = source or models(job.source_of(case))
+        ended = attempts.run(job.attempt, root, case, source, out, **keywords)
+        assert ended.code == code, ended
+        return ended
+
+    return run
+
+
+def stored_bytes(root):
+    return sum(file.stat().st_size for file in (root / "objects").iterdir())
+
+
+@pytest.mark.parametrize("case", mostly_in_matrix(job.CASES, IN_CI))
+def test_killed_job_saves_what_stock_does(case, attempt, straight, root, out):
+    attempt = functools.partial(attempt, case, install={"allow_unknown": case == "quip"})
+    # A pass without data that comes first is no part of the plan, and runs in every attempt.
+    again = int(case in ("rounding-then-gptq", "quip"))
+    attempt(KILLED, kill=f"layer:{again + 3}")
+    assert stepkeep.load(root).cursor == 2
+    passes = [step.name.split()[0] for step in stepkeep.load(root).steps]
+    if (first := passes.count(passes[0])) < len(passes):
+        attempt(KILLED, kill="pass:2")
+        assert stepkeep.load(root).cursor == first
+        attempt(KILLED, kill="layer:3")
+    elif case.endswith("by-linear"):
+        for _ in range(4):
+            attempt(KILLED, kill="layer:2")
+
+    left = len(passes) - stepkeep.load(root).cursor
+    assert attempt(KILLED, kill="save").reached.count("layer") == again + left
+    shutil.rmtree(out)
+    assert attempt(0).reached.count("layer") == again
+    assert_same_model(out, straight(case))
+
+
+@pytest.mark.matrix
+def test_other_draws_give_another_model(models, straight, out):
+    """Or the test above would say nothing of the generators."""
+    case = "smoothquant-gptq"
+    assert attempts.run(job.attempt, None, case, models("llama"), out, seed=1).code == 0
+    assert differing_tensors(out, straight(case))
+
+
+@pytest.mark.parametrize("case", mostly_in_matrix(["fp8-static", "disk-fp8", "pinned"], ["pinned"]))
+def test_weights_left_as_in_the_source_are_not_stored(case, attempt, root, monkeypatch):
+    attempt(case, 0, install={"keep_last": 2}, num_calibration_samples=1)
+    # The model has 21 such weights. What is stored is scales, activations and descriptions.
+    assert stored_bytes(root) < 4 * WEIGHT_BYTES
+
+
+def test_unseeded_script_resumes_with_its_first_draws(attempt, root, out, tmp_path):
+    attempt("smoothquant-gptq", KILLED, seed=None, kill="layer")
+    shutil.copytree(root, tmp_path / "copy")
+    attempt("smoothquant-gptq", 0, seed=None)
+    out.rename(tmp_path / "unbroken")
+    shutil.rmtree(root)
+    (tmp_path / "copy").rename(root)
+
+    attempt("smoothquant-gptq", KILLED, seed=None, kill="layer:3")
+    attempt("smoothquant-gptq", 0, seed=None)
+    assert_same_model(out, tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    "by", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.matrix)]
+)
+def test_signal_stops_after_the_layer(by, attempt, straight, command, root, out):
+    case, install = "smoothquant-gptq", {"background": True}
+    ended = attempt(case, 75, kill="layer:2", by=by, install=install)
+    assert ended.reached.count("layer") == 2
+    status = command("status", root)
+    assert (status["state"], status["cursor"], status["steps"]) == ("stopped", 2, 8)
+    assert [step.name for step in stepkeep.load(root).steps[3:6]] == [
+        "SmoothQuant model.layers.2",
+        "GPTQ model.embed_tokens",
+        "GPTQ model.layers.0",
+    ]
+    attempt(case, 0, install=install)
+    assert_same_model(out, straight(case))
+
+
+def test_status_after_a_kill_names_the_layer(attempt, command, root):
+    attempt("gptq", KILLED, kill="layer:3")
+    status = command("status", root)
+    assert status["state"] == "interrupted"
+    assert status["last_seen"]["step_name"].startswith("GPTQ model.")
+
+
+def halve_a_weight(model):
+    model.model.layers[2].mlp.up_proj.weight.data /= 2
+
+
+def test_change_is_refused_by_name_and_loses_nothing(attempt, straight, root, out, tmp_path):
+    case = "smoothquant-gptq"
+    attempt(case, KILLED, kill="layer:3")
+    recipe = [job.SmoothQuantModifier(smoothing_strength=0.8), job.gptq("W8A8", block_size=64)]
+    other = tiny_model(tmp_path / "other", seed=1)
+    changed = {"recipe": recipe, "rows_seed": 1, "batch_size": 2, "seed": 5}
+    output = attempt(case, 1, source=other, **changed).output.rpartition("stepkeep.Mismatch")[2]
+    for name in ("GPTQModifier.block_size", "data", "weights", "settings.batch_size", "seed"):
+        assert f"{name}:" in output
+    assert "model.layers.2.mlp.up_proj.weight" in attempt(case, 1, edit=halve_a_weight).output
+    assert attempt(case, 0).reached.count("layer") == 6
+    assert_same_model(out, straight(case))
+
+
+def two_jobs(root, source, out):
+    job.attempt(root, "gptq", source, out / "first")
+    job.quantize("fp8-static", source, out / "second", seed=None)
+
+
+@pytest.mark.matrix
+def test_second_job_has_a_root_of_its_own(models, root, tmp_path):
+    source, ours, stock = models("llama"), tmp_path / "ours", tmp_path / "stock"
+    assert attempts.run(two_jobs, None, source, stock).code == 0
+    assert attempts.run(two_jobs, root, source, ours, kill="layer:7").code == KILLED
+    assert (stepkeep.load(root).finished, stepkeep.load(root / "job-2").cursor) == (True, 2)
+    ended = attempts.run(two_jobs, root, source, ours)
+    assert (ended.code, ended.reached.count("layer")) == (0, 2), ended
+    for name in ("first", "second"):
+        assert_same_model(ours / name, stock / name)
+
+
+@pytest.mark.s3
+@pytest.mark.matrix
+def test_unseeded_job_resumes_from_the_mirror_alone(attempt, root, url):
+    attempt("gptq", 75, seed=None, kill="layer:2", by=signal.SIGTERM, install={"mirror": url})
+    shutil.rmtree(root)
+    assert attempt("gptq", 0, seed=None, install={"mirror": url}).reached.count("layer") == 2
+
+
+RANK_CASES = ["gptq", "smoothquant-gptq", "fp8-static", "disk-gptq", "layerwise-gptq", "autoround"]
+
+
+@pytest.mark.parametrize("case", mostly_in_matrix(RANK_CASES, ["gptq"]))
+def test_ranks_resume_together_and_store_the_weights_once(case, models, root, out, tmp_path):
+    def ranks(root, out, kill=None):
+        meeting = tmp_path / uuid.uuid4().hex
+
+        def rank(number):
+            arguments = job.attempt, root, case, models("llama"), out
+            return attempts.run(*arguments, ranks=(number, meeting), kill=kill if number else None)
+
+        models("llama")
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(rank, range(2)))
+
+    assert [rank.code for rank in ranks(None, tmp_path / "stock")] == [0, 0]
+    assert (ended := ranks(root, out, kill="layer:3"))[1].code == KILLED, ended
+    for rank in (ended := ranks(root, out)):
+        assert rank.code == 0, ended
+        assert rank.reached.count("layer") == len(stepkeep.load(root / "rank-0").steps) - 2
+    assert_same_model(out, tmp_path / "stock")
+    # Each rank keeps its activations of the last step but one.
+    assert stored_bytes(root / "rank-1") < 10 * WEIGHT_BYTES
+    if case == "gptq":
+        assert stored_bytes(root / "rank-0") > 21 * WEIGHT_BYTES
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_launcher_resumes_a_script_that_is_not_edited(ranks, models, root, out, tmp_path):
+    python = [sys.executable]
+    if ranks > 1:
+        python += ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+        python += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    launcher = ["-m", "stepkeep.llmcompressor", "--background=False", root]
+
+    def run(*words):
+        return subprocess.run([*python, *map(str, words)], capture_output=True, text=True)
+
+    script = [job.__file__, "gptq", models("llama")]
+    assert (stock := run(*script, tmp_path / "stock")).returncode == 0, stock.stderr
+    assert run(*launcher, *script, out, "layer:3").returncode != 0
+    assert stepkeep.load(root / "rank-0" if ranks > 1 else root).cursor == 2
+    assert (ours := run(*launcher, *script, out)).returncode == 0, ours.stderr
+    assert_same_model(out, tmp_path / "stock")
+
+
+class OwnGPTQ(job.GPTQModifier):
+    pass
+
+
+@Observer.register("observer_of_a_test")
+class OwnObserver(MemorylessMinMaxObserver):
+    pass
+
+
+@pytest.fixture
+def installed(root):
+    stepkeep.llmcompressor.install(root)
+    yield
+    stepkeep.llmcompressor.uninstall()
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"recipe": [job.QuIPModifier(), job.gptq()]}, "the modifier QuIPModifier"),
+        ({"recipe": OwnGPTQ(scheme="W4A16")}, "the modifier OwnGPTQ"),
+        ({"recipe": job.gptq(weight_observer="observer_of_a_test")}, "'observer_of_a_test'"),
+        ({"layerwise_decompression": True}, "the option layerwise_decompression"),
+    ],
+)
+def test_unknown_thing_is_refused_before_any_work(changes, named, installed, models, root, out):
+    with pytest.raises(stepkeep.Invalid, match=f"{named}.*allow_unknown=True"):
+        job.quantize("gptq", models("llama"), out, **changes)
+    assert not (root / "CURRENT").exists()
+
+
+def test_moved_seam_is_refused_at_install(root, monkeypatch):
+    stock = Oneshot.apply_recipe_modifiers
+    monkeypatch.delattr(pipeline, "subgraph_offload_modules")
+    with pytest.raises(stepkeep.Error, match=r"subgraph_offload_modules is missing.*0\.15\.0"):
+        stepkeep.llmcompressor.install(root)
+    assert Oneshot.apply_recipe_modifiers is stock
+    assert not root.exists()
+
+
+def test_job_and_uninstall_leave_the_host_as_it_was(models, root, out):
+    def host():
+        owners = (pipeline, pipeline.SequentialPipeline, pipeline.LifecycleCallbacks, Oneshot)
+        return [{k: v for k, v in vars(owner).items() if "registry" not in k} for owner in owners]
+
+    stock = host()
+    for _ in range(2):
+        stepkeep.llmcompressor.install(root)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            job.quantize("fp8-static", models("llama"), out)
+    finally:
+        stepkeep.llmcompressor.uninstall()
+    assert stepkeep.load(root).finished
+    assert host() == stock
