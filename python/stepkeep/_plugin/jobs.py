@@ -91,7 +91,7 @@ class Jobs:
                 raise self._unfinished[1]
             self._number += 1
         self._unfinished = None
-        keywords = {"stop_signals": _STOP_SIGNALS} | defaults | self._keywords
+        keywords: dict[str, Any] = {"stop_signals": _STOP_SIGNALS, **defaults, **self._keywords}
         whole = {**identity, self._host.distribution: self._host.version, "seed": _seed()}
         if (own := keywords.pop("identity", None)) is not None:
             whole["script"] = own

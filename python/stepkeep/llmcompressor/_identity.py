@@ -97,7 +97,7 @@ def _data(loader: Any) -> Iterator[object]:
     """The data set and not the batches, since each pass may draw others."""
     yield loader.dataset
     for sampler in (loader.sampler, loader.batch_sampler):
-        plain = int | float | str | list | range
+        plain = (int, float, str, list, range)
         yield _name(type(sampler))
         yield {k: v for k, v in getattr(sampler, "__dict__", {}).items() if isinstance(v, plain)}
     # One row stands for what the collator does.

@@ -50,7 +50,7 @@ class _TracedPass:
         self._subgraphs = self._host.trace_subgraphs(model, *arguments, **keywords)
         names = [_name_of(subgraph.submodule_dict(model)) for subgraph in self._subgraphs]
         self._finished = self._progress.begin_pass(names)
-        return [_FINISHED] * self._finished + self._subgraphs[self._finished :]
+        return [*[_FINISHED] * self._finished, *self._subgraphs[self._finished :]]
 
     def find_outside(self, model: Any, _: object) -> Any:
         """What is outside every subgraph stays on the GPU, so the finished ones must count."""
