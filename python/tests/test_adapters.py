@@ -116,3 +116,19 @@ def test_bytes_that_only_the_first_trial_capture_gives_replace_an_old_handle(roo
             if step.index == 1:
                 job.new = {"a": b"new"}
     assert stepkeep.load(root).artifacts["a"].read() == b"new"
+
+
+@pytest.mark.parametrize("interval", ["step:1", "step:2", "step:9"])
+def test_capture_that_gives_up_what_it_lists_loses_nothing_to_the_trial(root, interval):
+    class Draining(Replacing):
+        new = ()
+
+        def capture(self):
+            new, self.new = dict(self.new), ()
+            return {"names": [*self.artifacts, *new]}, {**self.artifacts, **new}
+
+    with stepkeep.Run(root, 4, adapter=(job := Draining()), interval=interval) as run:
+        for step in run:
+            job.new = {**dict(job.new), step.name: b"done"}
+    saved = stepkeep.load(root)
+    assert sorted(saved.state["names"]) == sorted(saved.artifacts) == ["0", "1", "2", "3"]

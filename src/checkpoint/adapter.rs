@@ -70,7 +70,8 @@ pub trait Adapter {
 
     /// Whether `capture` may be called at an attempt's first boundary although no commit is due,
     /// to find out whether the state can be saved and restored. It is then called twice, and the
-    /// artifacts that it does not give both times are kept for the next commit.
+    /// artifacts that it does not give both times are kept for the next commit. If the two states
+    /// differ, the first capture is committed; a rank of a group warns instead.
     fn allows_trial_capture(&self) -> bool {
         true
     }

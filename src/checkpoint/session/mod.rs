@@ -149,7 +149,7 @@ impl Session {
         let closing = boundary.is_closing();
         let outcome = match due {
             true => self.commit(adapter, boundary.quiesce_unfailed(), boundary.stop(), began),
-            false => self.hold(adapter, boundary),
+            false => self.hold(adapter, boundary, began),
         };
         if due && !closing && outcome.is_ok() {
             self.take_result(self.schedule.lacks_commit_time());

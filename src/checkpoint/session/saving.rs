@@ -14,7 +14,7 @@ use crate::events::Event;
 use crate::looper::{Boundary, StopReason};
 use crate::store::{Changes, Format};
 use crate::workers::Phase;
-use crate::{Error, Result, state};
+use crate::{Error, Result, Value, state};
 
 impl Session {
     /// Takes a step's artifacts when no commit is due, and keeps them for the next one.
@@ -22,6 +22,7 @@ impl Session {
         &mut self,
         adapter: &mut (impl Adapter + ?Sized),
         boundary: &mut Boundary,
+        began: Duration,
     ) -> Result<()> {
         let (handover, mut outcome) = Handover::of(adapter);
         if handover.has_paths() {
@@ -34,10 +35,13 @@ impl Session {
         outcome
             .and(checked)
             .and(self.keep_for_later(adapter, changes))?;
-        match !self.restorable && adapter.allows_trial_capture() {
-            true => self.trial(adapter, boundary),
-            false => Ok(()),
+        if !self.restorable
+            && adapter.allows_trial_capture()
+            && let Some(unrepeatable) = self.trial(adapter, boundary)?
+        {
+            return self.publish(adapter, Ok(unrepeatable), began);
         }
+        Ok(())
     }
 
     pub(super) fn keep_for_later(
@@ -62,6 +66,15 @@ impl Session {
     ) -> Result<()> {
         self.pipeline.watch.enter(Phase::CAPTURING);
         let request = quiesced.and_then(|()| self.capture(adapter, stop));
+        self.publish(adapter, request, began)
+    }
+
+    fn publish(
+        &mut self,
+        adapter: &mut (impl Adapter + ?Sized),
+        request: Result<Request>,
+        began: Duration,
+    ) -> Result<()> {
         self.pipeline.watch.enter(Phase::COMMITTING);
         let steps = self.schedule.commit_began(began);
         match self
@@ -99,21 +112,30 @@ impl Session {
             artifacts,
             format_version,
         } = adapter.capture()?;
-        self.captured_at = cursor;
-        let (captured, handle) = (self.pipeline.take(artifacts, cursor - 1), &publisher.handle);
-        let keeps_all = self.committed_late && !handle.gave_handles();
-        reconcile::add_capture(
-            &mut publisher.pending(),
-            captured,
-            &handle.table(),
-            keeps_all,
-        );
-
+        self.add_capture(self.pipeline.take(artifacts, cursor - 1));
         let state = state::to_value(&state)?;
         if !self.restorable {
             check_restorable::<A>(&state)?;
             self.restorable = true;
         }
+        self.request(state, format_version, stop)
+    }
+
+    pub(super) fn add_capture(&mut self, captured: Changes) {
+        self.captured_at = self.cursor;
+        let publisher = self.publisher();
+        let keeps_all = self.committed_late && !publisher.handle.gave_handles();
+        let durable = publisher.handle.table();
+        reconcile::add_capture(&mut publisher.pending(), captured, &durable, keeps_all);
+    }
+
+    pub(super) fn request(
+        &mut self,
+        state: Value,
+        format_version: u32,
+        stop: Option<StopReason>,
+    ) -> Result<Request> {
+        let (cursor, publisher) = (self.cursor, &self.pipeline.publisher);
         if self.config.check_finite {
             state::check_finite(&state, &|| publisher.root.check_abort())?;
         }

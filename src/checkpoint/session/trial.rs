@@ -4,7 +4,9 @@
 
 use super::Session;
 use crate::checkpoint::adapter::{Adapter, Capture};
+use crate::checkpoint::pipeline::Request;
 use crate::checkpoint::reconcile;
+use crate::events;
 use crate::looper::Boundary;
 use crate::state::{self, Value, codec};
 use crate::store::Changes;
@@ -24,30 +26,55 @@ pub(super) fn check_restorable<A: Adapter + ?Sized>(state: &Value) -> Result<()>
 
 impl Session {
     /// Refuses a state or an artifact that the first commit would refuse, many steps from now.
+    ///
+    /// If the second capture has another state, the job may have given up what the first one
+    /// holds. That one is then returned, to be committed.
     pub(super) fn trial<A: Adapter + ?Sized>(
         &mut self,
         adapter: &mut A,
         boundary: &mut Boundary,
-    ) -> Result<()> {
+    ) -> Result<Option<Request>> {
         boundary.quiesce_unfailed()?;
         let Capture {
-            state, artifacts, ..
+            state,
+            artifacts,
+            format_version,
         } = adapter.capture()?;
         let first = self.pipeline.take(artifacts, self.cursor - 1);
         let checked = self.pipeline.check(&first).and_then(|()| {
             let state = state::to_value(&state)?;
             codec::encode(&state)?;
-            check_restorable::<A>(&state)
+            check_restorable::<A>(&state).map(|()| state)
         });
         drop(state);
-        let (given, repeated) = match self.capture_artifacts(adapter) {
-            Ok(second) => (reconcile::given_away(first, second), Ok(())),
-            Err(error) => (first, Err(error)),
-        };
         self.restorable = checked.is_ok();
-        checked
-            .and(repeated)
-            .and(self.keep_for_later(adapter, given))
+        let (again, second) = match adapter.capture() {
+            Ok(second) => (
+                state::to_value(&second.state),
+                Some(self.pipeline.take(second.artifacts, self.cursor - 1)),
+            ),
+            Err(error) => (Err(error), None),
+        };
+        let unrepeatable = checked.and_then(|state| Ok((state != again?).then_some(state)));
+        match (unrepeatable, second) {
+            (Ok(Some(state)), Some(second)) if self.together.is_none() => {
+                self.add_capture(first);
+                self.add_repeat(second);
+                self.request(state, format_version, None).map(Some)
+            }
+            (unrepeatable, second) => {
+                if matches!(unrepeatable, Ok(Some(_))) {
+                    events::warn(
+                        "two captures with no step in between gave different states. If a capture \
+                         changes the job, turn off the adapter's allows_trial_capture and use a \
+                         new root",
+                    );
+                }
+                let given = second.into_iter().fold(first, reconcile::given_away);
+                let kept = self.keep_for_later(adapter, given);
+                unrepeatable.and(kept).map(|()| None)
+            }
+        }
     }
 
     /// Whether the commit of this boundary has failed, and the job could remove one of its
@@ -66,16 +93,15 @@ impl Session {
 
     /// Asks for the artifacts once more, before a step can change them.
     pub(super) fn capture_again(&mut self, adapter: &mut (impl Adapter + ?Sized)) -> Result<()> {
-        let (again, publisher) = (self.capture_artifacts(adapter)?, self.publisher());
-        let core = publisher.core();
-        reconcile::add_repeat(&mut publisher.pending(), again, &core.writer.table());
-        publisher.secure_pending(&core);
+        let again = adapter.capture()?.artifacts;
+        self.add_repeat(self.pipeline.take(again, self.cursor - 1));
+        self.publisher().secure_pending(&self.publisher().core());
         Ok(())
     }
 
-    fn capture_artifacts(&self, adapter: &mut (impl Adapter + ?Sized)) -> Result<Changes> {
-        Ok(self
-            .pipeline
-            .take(adapter.capture()?.artifacts, self.cursor - 1))
+    fn add_repeat(&self, again: Changes) {
+        let publisher = self.publisher();
+        let durable = publisher.core().writer.table();
+        reconcile::add_repeat(&mut publisher.pending(), again, &durable);
     }
 }
