@@ -14,7 +14,7 @@ use crate::worker::lock;
 static CORES: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1, NonZero::get));
 
-/// `count` elements of `size` bytes, `step` elements apart: (address, size, count, step).
+/// `count` elements of `size` bytes, one in each stretch of `step`: (address, size, count, step).
 pub(crate) type Elements = (usize, usize, usize, usize);
 
 const SAMPLES: usize = 256;
@@ -29,10 +29,21 @@ pub(crate) fn samples(count: usize, whole: bool) -> [(usize, usize, usize); 3] {
     if count <= 2 * SAMPLES {
         return [none, none, all];
     }
-    // An odd step falls into different columns as well as different rows.
-    let scattered = (0, (count / SAMPLES - 1) | 1, SAMPLES);
+    let scattered = (0, count / SAMPLES, SAMPLES);
     let window = ((count - SAMPLES) / 2, 1, SAMPLES);
     [window, scattered, if whole { all } else { none }]
+}
+
+/// Where the scattered elements lie, for a tensor that only torch can read.
+#[pyfunction]
+pub(crate) fn positions(step: usize) -> Vec<usize> {
+    (0..SAMPLES).map(|index| position(index, step)).collect()
+}
+
+/// Equal distances would meet only a few columns of a matrix whose width divides them.
+fn position(index: usize, step: usize) -> usize {
+    let fraction = (index as u64).pow(2).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    index * step + ((u128::from(fraction) * step as u128) >> 64) as usize
 }
 
 /// The first 8 bytes of the BLAKE3 of each run of elements, as a little-endian number, or 0 if
@@ -82,9 +93,9 @@ fn digest_of((address, size, count, step): Elements, gathered: &mut Vec<u8>) -> 
     if count == 0 {
         return 0;
     }
-    let len = ((count - 1) * step + 1) * size;
-    // SAFETY: the package names elements of a dense CPU tensor that it keeps alive during the
-    // call, and its contract is that no other thread changes a tensor at a boundary.
+    let len = count * step * size;
+    // SAFETY: the package names elements of a dense CPU tensor whose storage it keeps alive during
+    // the call. A write by another thread can only change the digest.
     let memory: &[u8] =
         unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), len) };
     let bytes = match (step, size) {
@@ -101,8 +112,9 @@ fn digest_of((address, size, count, step): Elements, gathered: &mut Vec<u8>) -> 
 /// With the size a constant, the reads overlap, which hides most of their cache misses.
 fn gather<'a, const SIZE: usize>(memory: &[u8], step: usize, into: &'a mut Vec<u8>) -> &'a [u8] {
     into.clear();
-    for element in memory.as_chunks::<SIZE>().0.iter().step_by(step) {
-        into.extend_from_slice(element);
+    let elements = memory.as_chunks::<SIZE>().0;
+    for index in 0..elements.len() / step {
+        into.extend_from_slice(&elements[position(index, step)]);
     }
     into
 }

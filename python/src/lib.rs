@@ -35,7 +35,7 @@ mod _native {
     #[pymodule_export]
     use super::engine::Engine;
     #[pymodule_export]
-    use super::fingerprints::{digests, samples};
+    use super::fingerprints::{digests, positions, samples};
     #[pymodule_export]
     use super::interpreter::{begin_exit, call_on_main_thread, run_to_completion};
     #[pymodule_export]

@@ -4,9 +4,13 @@
 //! subtrees that changed. A subtree with anything unusual in it gets no number and is always visited.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
+use pyo3::exceptions::{
+    PyAttributeError, PyOverflowError, PyRuntimeError, PyTypeError, PyValueError,
+};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
@@ -38,7 +42,7 @@ pub(crate) struct Signatures {
 #[pymethods]
 impl Signatures {
     #[new]
-    fn new<'py>(model: &Bound<'py, PyAny>, rules: Rules<'py>) -> Self {
+    fn new<'py>(model: &Bound<'py, PyAny>, rules: Rules<'py>) -> PyResult<Self> {
         let mut found = Found::default();
         let digests = digests_while(model.py(), |add_run| {
             let found = &mut found;
@@ -49,6 +53,7 @@ impl Signatures {
             }
             .visit(model, 0);
         });
+        found.interruption.map_or(Ok(()), Err)?;
         let mut subtrees: Vec<Option<(u64, usize)>> = Vec::with_capacity(found.modules.len());
         for module in found.modules {
             subtrees.push(module.and_then(|mut module| {
@@ -63,7 +68,7 @@ impl Signatures {
             }));
         }
         let places = found.places;
-        Self { places, subtrees }
+        Ok(Self { places, subtrees })
     }
 
     /// The signature of the subtree at `module`, and how many modules it has.
@@ -87,11 +92,15 @@ struct Found<'py> {
     /// Children come before their parents.
     modules: Vec<Option<Module>>,
     runs: usize,
-    /// The tensors that the runs point into.
+    /// The storages that the runs point into.
     alive: Vec<Bound<'py, PyAny>>,
+    /// What a signal handler raised.
+    interruption: Option<PyErr>,
 }
 
-/// Its methods give `None` for what is unusual, which includes whatever raises.
+/// The error is for what is unusual, and holds the exception if one showed that.
+type Usual<T> = Result<T, Option<PyErr>>;
+
 struct Scan<'a, 'py> {
     rules: Rules<'py>,
     found: &'a mut Found<'py>,
@@ -103,20 +112,27 @@ impl<'py> Scan<'_, 'py> {
         if let Some(place) = self.found.places.get(&address(module)) {
             return *place;
         }
-        let described = (depth < MAX_DEPTH).then(|| self.module(module, depth));
+        let described = match depth < MAX_DEPTH && self.found.interruption.is_none() {
+            true => self.module(module, depth),
+            false => Err(None),
+        };
+        let described = described.map_err(|raised| {
+            let interruption = raised.filter(|error| !shows_unusual(module.py(), error));
+            self.found.interruption = self.found.interruption.take().or(interruption);
+        });
         let place = self.found.modules.len();
-        self.found.modules.push(described.flatten());
+        self.found.modules.push(described.ok());
         self.found.places.insert(address(module), place);
         place
     }
 
-    fn module(&mut self, module: &Bound<'py, PyAny>, depth: usize) -> Option<Module> {
+    fn module(&mut self, module: &Bound<'py, PyAny>, depth: usize) -> Usual<Module> {
         let py = module.py();
-        let own = dict(module.getattr(intern!(py, "__dict__")).ok()?)?;
+        let own = dict(module.getattr(intern!(py, "__dict__"))?)?;
         let (mut hasher, mut children) = (DefaultHasher::new(), Vec::new());
-        for (name, child) in dict(own.get_item(intern!(py, "_modules")).ok()??)? {
+        for (name, child) in dict(own.get_item(intern!(py, "_modules"))?.ok_or(None)?)? {
             if !child.is_none() {
-                name.hash().ok()?.hash(&mut hasher);
+                name.hash()?.hash(&mut hasher);
                 children.push(self.visit(&child, depth + 1));
             }
         }
@@ -124,12 +140,17 @@ impl<'py> Scan<'_, 'py> {
         ask(&mut self.found.answers, &self.rules.is_usual_module, &class)?;
         (address(module), address(&class)).hash(&mut hasher);
         for (key, value) in &own {
-            match key.cast::<PyString>().ok()?.to_str().ok()? {
+            match key.cast::<PyString>().map_err(PyErr::from)?.to_str()? {
                 "_parameters" => self.tensors(value, None, &mut hasher)?,
                 "_buffers" => self.tensors(value, Some(&own), &mut hasher)?,
-                "_forward_hooks" | "_forward_pre_hooks" => value.len().ok()?.hash(&mut hasher),
-                "_state_dict_hooks" if value.len().ok()? > 0 => return None,
-                "_hf_hook" => return None,
+                "_forward_hooks" | "_forward_pre_hooks" if value.is_truthy()? => {
+                    for handle in value.try_iter()? {
+                        handle?.hash()?.hash(&mut hasher);
+                    }
+                }
+                "_original_forward_func" => address(&value).hash(&mut hasher),
+                "_state_dict_hooks" if value.len()? > 0 => return Err(None),
+                "_hf_hook" => return Err(None),
                 name if name.starts_with('_') => {}
                 name => {
                     name.hash(&mut hasher);
@@ -138,7 +159,7 @@ impl<'py> Scan<'_, 'py> {
             }
         }
         let runs = first_run..self.found.runs;
-        Some(Module {
+        Ok(Module {
             hasher,
             runs,
             children,
@@ -151,21 +172,21 @@ impl<'py> Scan<'_, 'py> {
         container: Bound<'py, PyAny>,
         owner: Option<&Bound<'py, PyDict>>,
         hasher: &mut DefaultHasher,
-    ) -> Option<()> {
+    ) -> Usual<()> {
         address(&container).hash(hasher);
         let held = match container.cast_into_exact::<PyDict>() {
             Ok(usual) => usual,
-            Err(other) => dict(self.rules.tensors_in.call1((other.into_inner(),)).ok()?)?,
+            Err(other) => dict(self.rules.tensors_in.call1((other.into_inner(),))?)?,
         };
         for (name, tensor) in held.iter().filter(|(_, tensor)| !tensor.is_none()) {
-            name.hash().ok()?.hash(hasher);
+            name.hash()?.hash(hasher);
             if let Some(owner) = owner {
                 let transient = owner.get_item(intern!(name.py(), "_non_persistent_buffers_set"));
-                transient.ok()??.contains(&name).ok()?.hash(hasher);
+                transient?.ok_or(None)?.contains(&name)?.hash(hasher);
             }
             self.tensor(tensor, hasher)?;
         }
-        Some(())
+        Ok(())
     }
 
     fn attribute(
@@ -173,72 +194,90 @@ impl<'py> Scan<'_, 'py> {
         value: Bound<'py, PyAny>,
         hasher: &mut DefaultHasher,
         depth: usize,
-    ) -> Option<()> {
+    ) -> Usual<()> {
         address(&value.get_type()).hash(hasher);
         if value.is_instance_of::<PyInt>() {
-            value.extract::<i64>().ok()?.hash(hasher);
+            value.extract::<i64>()?.hash(hasher);
         } else if let Ok(number) = value.cast::<PyFloat>() {
             number.value().to_bits().hash(hasher);
         } else if let Ok(text) = value.cast::<PyString>() {
-            text.to_str().ok()?.hash(hasher);
+            text.to_str()?.hash(hasher);
         } else if value.is_instance_of::<PyTuple>() || value.is_instance_of::<PyList>() {
             // Python knows a list of other objects by its address alone.
-            let len = value.len().ok().filter(|n| *n <= 4096 && depth < 3)?;
+            let len = value.len()?;
+            (len <= 4096 && depth < 3).then_some(()).ok_or(None)?;
             (address(&value), len).hash(hasher);
-            for item in value.try_iter().ok()? {
-                self.attribute(item.ok()?, hasher, depth + 1)?;
+            for item in value.try_iter()? {
+                self.attribute(item?, hasher, depth + 1)?;
             }
-        } else if depth == 0 && value.get_type().is_subclass(&self.rules.tensor).ok()? {
+        } else if depth == 0 && value.get_type().is_subclass(&self.rules.tensor)? {
             self.tensor(value, hasher)?;
         } else {
             address(&value).hash(hasher);
         }
-        Some(())
+        Ok(())
     }
 
     /// Usual is a plain, row-major tensor in the host's memory.
-    fn tensor(&mut self, tensor: Bound<'py, PyAny>, hasher: &mut DefaultHasher) -> Option<()> {
+    fn tensor(&mut self, tensor: Bound<'py, PyAny>, hasher: &mut DefaultHasher) -> Usual<()> {
         let (py, class) = (tensor.py(), tensor.get_type());
-        let get = |name| tensor.getattr(name).ok();
-        let call = |name| tensor.call_method0(name).ok();
-        let number = |value: Bound<PyAny>| value.extract::<usize>().ok();
+        let get = |name| tensor.getattr(name);
+        let call = |name| tensor.call_method0(name);
+        let number = |value: Bound<PyAny>| value.extract::<usize>();
         let is_plain = self
             .rules
             .plain_tensors
             .iter()
             .any(|plain| plain.is(&class));
-        if !is_plain || !get(intern!(py, "is_cpu"))?.is_truthy().ok()? {
-            return None;
+        if !is_plain || !get(intern!(py, "is_cpu"))?.is_truthy()? {
+            return Err(None);
         }
         let dtype = get(intern!(py, "dtype"))?;
         let size = ask(&mut self.found.answers, &self.rules.item_size, &dtype)?;
-        let shape = get(intern!(py, "shape"))?.cast_into::<PyTuple>().ok()?;
-        let strides = call(intern!(py, "stride"))?.cast_into::<PyTuple>().ok()?;
+        let shape = get(intern!(py, "shape"))?
+            .cast_into::<PyTuple>()
+            .map_err(PyErr::from)?;
+        let strides = call(intern!(py, "stride"))?
+            .cast_into::<PyTuple>()
+            .map_err(PyErr::from)?;
         let mut count = 1;
         for (length, stride) in shape.iter().zip(&strides).rev() {
             let (length, stride) = (number(length)?, number(stride)?);
             (length, stride).hash(hasher);
-            count = (length == 1 || stride == count).then_some(count * length)?;
+            let is_dense = length == 1 || stride == count;
+            count = is_dense.then_some(count * length).ok_or(None)?;
         }
-        // An offloader may have released the storage, and reading it would then crash.
-        let start = number(call(intern!(py, "data_ptr"))?)?;
-        let end = (number(call(intern!(py, "storage_offset"))?)? + count) * size;
+        // All from one storage, which is kept: another thread may give the tensor other data. And an
+        // offloader may have released it.
+        let offset = number(call(intern!(py, "storage_offset"))?)? * size;
         let storage = call(intern!(py, "untyped_storage"))?;
-        if start == 0 || end > number(storage.call_method0(intern!(py, "nbytes")).ok()?)? {
-            return None;
+        let base = number(storage.call_method0(intern!(py, "data_ptr"))?)?;
+        let room = number(storage.call_method0(intern!(py, "nbytes"))?)?;
+        if base == 0 || offset + count * size > room {
+            return Err(None);
         }
-        if !call(intern!(py, "is_inference"))?.is_truthy().ok()? {
+        let start = base + offset;
+        if !call(intern!(py, "is_inference"))?.is_truthy()? {
             number(get(intern!(py, "_version"))?)?.hash(hasher);
         }
-        let requires_grad = get(intern!(py, "requires_grad"))?.is_truthy().ok()?;
+        let requires_grad = get(intern!(py, "requires_grad"))?.is_truthy()?;
         (address(&tensor), address(&dtype), start, requires_grad).hash(hasher);
         for (first, step, len) in samples(count, count * size <= self.rules.whole_up_to) {
             (self.add_run)((start + first * size, size, len, step));
             self.found.runs += 1;
         }
-        self.found.alive.push(tensor);
-        Some(())
+        self.found.alive.push(storage);
+        Ok(())
     }
+}
+
+/// Whether an odd module or tensor raises such an error.
+fn shows_unusual(py: Python, error: &PyErr) -> bool {
+    error.is_instance_of::<PyAttributeError>(py)
+        || error.is_instance_of::<PyOverflowError>(py)
+        || error.is_instance_of::<PyRuntimeError>(py)
+        || error.is_instance_of::<PyTypeError>(py)
+        || error.is_instance_of::<PyValueError>(py)
 }
 
 /// Calls a rule once for each subject. An answer of 0 or `False` means unusual.
@@ -246,18 +285,20 @@ fn ask(
     answers: &mut HashMap<usize, usize>,
     rule: &Bound<PyAny>,
     subject: &Bound<PyAny>,
-) -> Option<usize> {
-    let call = || rule.call1((subject,))?.extract();
-    let answer = answers.entry(address(subject));
-    Some(*answer.or_insert_with(|| call().unwrap_or(0))).filter(|answer| *answer > 0)
+) -> Usual<usize> {
+    let answer = match answers.entry(address(subject)) {
+        Entry::Occupied(known) => *known.get(),
+        Entry::Vacant(place) => *place.insert(rule.call1((subject,))?.extract()?),
+    };
+    (answer > 0).then_some(answer).ok_or(None)
 }
 
 /// Any other mapping is copied: an `OrderedDict` keeps its order apart from the dict that it is.
-fn dict(value: Bound<'_, PyAny>) -> Option<Bound<'_, PyDict>> {
-    if value.is_exact_instance_of::<PyDict>() {
-        return value.cast_into().ok();
+fn dict(value: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyDict>> {
+    match value.cast_into_exact() {
+        Ok(dict) => Ok(dict),
+        Err(other) => PyDict::from_sequence(&other.into_inner().call_method0("items")?),
     }
-    PyDict::from_sequence(&value.call_method0("items").ok()?).ok()
 }
 
 fn address<T>(object: &Bound<T>) -> usize {

@@ -15,12 +15,12 @@ from ._steps import Row, Step
 
 
 class LoopJob(Job):
-    def __init__(self, rng: bool, attempt: Attempt) -> None:
+    def __init__(self, rng: bool, attempt: Attempt, root: str) -> None:
         super().__init__(rng)
         self.use = Use()
         self.state = State(self.use)
         self.artifacts = Artifacts(self.use, attempt.latest)
-        self._attempt = attempt
+        self._attempt, self._root = attempt, root
         self._store: ModuleStore | None = None
         self._rebuilding: ModuleStore | None = None
         self._restored: dict[str, Any] = {}
@@ -43,6 +43,7 @@ class LoopJob(Job):
         *,
         rebuild: Callable[[Step], object] | None,
         strict: bool,
+        works_ahead: bool | None,
     ) -> None:
         self._check_untracked()
         if not (rebuild is None or callable(rebuild)):
@@ -55,7 +56,15 @@ class LoopJob(Job):
                 rebuild(step)
 
         names, engine = [name for _, _, name in plan], self._attempt.engine
-        store = ModuleStore(model, names, engine.scratch, rebuilds=bool(rebuild), strict=strict)
+        store = ModuleStore(
+            model,
+            names,
+            engine.scratch,
+            rebuilds=bool(rebuild),
+            strict=strict,
+            root=self._root,
+            works_ahead=works_ahead,
+        )
         self._rebuilding = store
         try:
             stored = ChainMap(self._private, self.artifacts)
@@ -63,6 +72,8 @@ class LoopJob(Job):
         finally:
             self._rebuilding = None
         self._store = store
+        if self._ready:
+            store.settle()
 
     def track_changes(self, model: object, replicas: object) -> ChangeStore:
         """It looks at the model now. `resume_changes` must follow, once the run has its steps."""
@@ -92,6 +103,11 @@ class LoopJob(Job):
             )
         if isinstance(self._store, ChangeStore):
             self._store.check_loaded()
+
+    def check_at_end(self) -> None:
+        self.check_tracked()
+        if self._store is not None and not self._ready:
+            self._store.check_remade()
 
     def before_steps(self) -> None:
         if self._store is not None and not self._ready:

@@ -126,7 +126,7 @@ class Run:
         of_type("rng", rng, bool)
         self._job: LoopJob | AdapterJob
         if adapter is None:
-            self._job = LoopJob(rng, self._attempt)
+            self._job = LoopJob(rng, self._attempt, os.path.realpath(root))
         elif all(callable(getattr(adapter, name, None)) for name in ("capture", "restore")):
             self._job = AdapterJob(rng, adapter)
         else:
@@ -279,7 +279,7 @@ class Run:
         steps = len(self._running())
         try:
             if isinstance(self._job, LoopJob):
-                self._job.check_tracked()
+                self._job.check_at_end()
             reason = self._entered().finish()
             if self._group is not None and (reason is not None or self._cursor == steps):
                 self._group.part()
@@ -359,6 +359,7 @@ class Run:
         *,
         rebuild: Callable[[Step], object] | None = None,
         strict: bool = False,
+        works_ahead: bool | None = None,
     ) -> None:
         """Saves what each step changes in the torch model, and puts that back on resume.
 
@@ -369,10 +370,14 @@ class Run:
             rebuild: Called for each finished step before its tensors are loaded. It must replace
                 modules as that step did.
             strict: Makes each warning of `track` an error.
+            works_ahead: Whether workers change the modules of later steps while earlier steps run.
+                Such a change is then saved only with its own step.
         """
-        self._once_started(
-            partial(self._loop("track").track, model, rebuild=rebuild, strict=strict)
-        )
+        track = self._loop("track").track
+        if works_ahead is not None:
+            of_type("works_ahead", works_ahead, bool)
+        keywords = {"rebuild": rebuild, "strict": strict, "works_ahead": works_ahead}
+        self._once_started(partial(track, model, **keywords))
 
     def track_changes(self, model: object, *, replicated: bool = False) -> Tracker:
         """Like a strict `track`, for steps that have no module of their own.

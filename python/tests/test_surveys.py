@@ -1,5 +1,8 @@
 """A survey that passes over unchanged subtrees sees all that a whole one sees."""
 
+import signal
+import sys
+
 import pytest
 import torch
 from stepkeep._modules.survey import Survey
@@ -11,6 +14,8 @@ def build():
         leaf = nn.Linear(4, 4)
         leaf.register_buffer("scale", torch.ones(4))
         leaf.bits, leaf.sizes, leaf.table = 16, [1, [2]], torch.zeros(2)
+        leaf.config = object()
+        leaf.register_forward_pre_hook(id)
         return nn.Sequential(nn.LayerNorm(4), leaf)
 
     return nn.Sequential(block(), block(), block())
@@ -40,6 +45,11 @@ EDITS = {
     "tensor attribute": lambda leaf: leaf.table.data.add_(1),
     "object": lambda leaf: setattr(leaf, "bits", object()),
     "hook": lambda leaf: leaf.register_forward_hook(print),
+    "hook swapped": lambda leaf: (
+        leaf._forward_pre_hooks.clear(),
+        leaf.register_forward_pre_hook(id),
+    ),
+    "object swapped": lambda leaf: (delattr(leaf, "config"), setattr(leaf, "config", object())),
     "forward": lambda leaf: setattr(leaf, "forward", print),
     "class": lambda leaf: setattr(leaf, "__class__", nn.Identity),
     "child": lambda leaf: leaf.add_module("after", nn.ReLU()),
@@ -47,7 +57,7 @@ EDITS = {
 
 
 def noted(survey):
-    return [list(part.items()) for part in (survey.modules, survey.marks, survey.fingerprints)]
+    return list(survey.modules.items()), list(survey.marks.items()), survey.fingerprints
 
 
 @pytest.mark.parametrize("edit", EDITS)
@@ -61,3 +71,35 @@ def test_only_the_way_to_an_edit_is_visited_and_nothing_is_missed(edit):
     assert after.modules_since(before).keys() - {"1.1.after"} == {"", "1", "1.1"}
     assert noted(after) == noted(Survey(model, Survey(build(), before)))
     assert noted(after) != noted(before)
+
+
+def test_interrupt_during_the_native_scan_is_raised(monkeypatch):
+    def interrupted(cls):
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(sys.modules["stepkeep._modules.unchanged"], "_is_usual_module", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        Survey(build())
+
+
+@pytest.mark.parametrize("in_python", [False, True])
+def test_memory_that_a_tensor_lets_go_during_a_survey_is_not_read(start, in_python):
+    """The last module does what a prefetching thread may do at that moment."""
+    code = f"""
+        import torch
+        from stepkeep._modules.survey import Survey
+
+        model = torch.nn.Sequential(torch.nn.Linear(4096, 4096), torch.nn.Linear(2, 2))
+
+        class Swapping(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, function, types, arguments=(), keywords=None):
+                if function is torch.Tensor.{"detach" if in_python else "untyped_storage"}:
+                    if arguments[0] is model[1].weight:
+                        model[0].weight.data = torch.ones(1)
+                return function(*arguments, **keywords or {{}})
+
+        with Swapping():
+            Survey(model)
+        assert model[0].weight.numel() == 1
+    """
+    assert start(code).wait() == 0

@@ -6,6 +6,7 @@ import json
 import pytest
 import stepkeep
 import torch
+from stepkeep._modules import fingerprints
 from torch import nn
 from tracking import NAMES, attempt, blocks, check, outputs, picture, rounded, with_outputs
 
@@ -296,6 +297,18 @@ def test_change_to_a_large_tensor_elsewhere_is_found(tmp_path, monkeypatch, edit
     check(tmp_path, lambda model, step: edit(model.head), build)
 
 
+@pytest.mark.parametrize("shape", [(4096, 4096), (1024, 4096), (576, 1536), (2048, 512)])
+def test_samples_fall_into_every_band_of_columns(shape):
+    weight = torch.ones(shape, dtype=torch.int8)
+    before, width = fingerprints.of_value(weight), shape[1] // 16
+    for first in range(0, shape[1], width):
+        weight[:, first : first + width] = 0
+        assert fingerprints.of_value(weight)[1] != before[1]
+        weight.fill_(1)
+    weight.random_()
+    assert fingerprints.of_value(weight) == fingerprints.of_value(weight.T.contiguous().T)
+
+
 def test_tensors_that_no_step_changed_are_not_stored(root, command, monkeypatch):
     monkeypatch.setattr("stepkeep._modules.fingerprints.WHOLE_BYTES", 1 << 16)
     model = blocks()
@@ -328,8 +341,8 @@ def test_simple_attributes_and_unregistered_tensors_come_back(tmp_path):
     ("work", "message"),
     [
         (lambda model, step: setattr(step.module, "quantizer", object()), r"set 0\.quantizer"),
-        (lambda model, step: step.module.register_forward_hook(print), "left a hook"),
-        (lambda model, step: setattr(step.module, "forward", abs), "another forward"),
+        (lambda model, step: step.module.register_forward_hook(print), "changed the hooks"),
+        (lambda model, step: setattr(step.module, "forward", abs), "or the forward of 0"),
         (lambda model, step: step.module.to("meta"), "left no data in 0.0.weight"),
         (lambda model, step: model.register_buffer("s", torch.eye(2).to_sparse()), "not saved"),
     ],
@@ -442,6 +455,13 @@ def test_live_model_resumes_only_if_no_step_was_half_done(tmp_path):
     model = attempt(tmp_path / "between", blocks(), fail_early, kill_in=1)
     straight = attempt(tmp_path / "straight", blocks(), double)
     assert picture(attempt(tmp_path / "between", model, double)) == picture(straight)
+
+
+def test_live_model_whose_first_step_failed_is_noticed(root):
+    model = attempt(root, blocks(), double, kill_in=0)
+    with pytest.raises(stepkeep.Mismatch, match=r"differs in 0\.1\.weight"):
+        attempt(root, model, double)
+    attempt(root, blocks(), double)
 
 
 @pytest.mark.parametrize("only_at_first", [False, True])

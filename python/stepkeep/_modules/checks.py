@@ -10,7 +10,7 @@ from .origin import Origin
 from .record import Holders, Record
 from .slot import REGISTERED
 from .survey import Survey
-from .trouble import Difference, Troubles, mismatch, other_classes, some
+from .trouble import Difference, Troubles, mismatch, some
 
 
 def refuse_partitioned(model: Any, paths: Collection[str]) -> None:
@@ -37,14 +37,10 @@ def check_safe_classes(records: Collection[Record]) -> None:
         )
 
 
-def check_classes(
-    live: Survey,
-    origin: Origin,
-    replaced: Mapping[str, str | None],
-    troubles: Troubles,
-    *,
-    rebuilds: bool,
-) -> None:
+def other_classes(
+    live: Survey, origin: Origin, replaced: Mapping[str, str | None], troubles: Troubles
+) -> list[Difference]:
+    """Where the model lacks the classes that steps left. One that only moved is a warning."""
     wrong: list[Difference] = []
     moved: list[Difference] = []
     for path, saved in replaced.items():
@@ -52,10 +48,18 @@ def check_classes(
             is_moved = has and saved and has != origin.classes.get(path)
             is_moved = is_moved and tree.leaf(has or "") == tree.leaf(saved or "")
             (moved if is_moved else wrong).append((path, saved, has))
-    if wrong:
-        raise other_classes(wrong, rebuilds=rebuilds)
-    if moved:
+    if moved and not wrong:
         troubles.moved_classes(moved)
+    return wrong
+
+
+def fits_as_it_is(live: Survey, holders: Holders) -> bool:
+    """Whether every saved tensor can be copied into the model, whatever its classes."""
+    return all(
+        entry.layout == (live.marks[path].layout() if path in live.marks else None)
+        for path, record in holders.items()
+        if (entry := record.entries[path]).kind != "value"
+    )
 
 
 def check_layouts(

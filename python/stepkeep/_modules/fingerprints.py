@@ -1,6 +1,7 @@
 """Fingerprints of tensors, cheap enough to take for a whole model at every boundary."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from .. import _native, _torch
@@ -51,15 +52,20 @@ class Batch:
     def __init__(self) -> None:
         self._runs: list[tuple[int, int, int, int]] = []
         """Three for each tensor, as `_native.digests` takes them."""
+        self._alive: list[Any] = []
+        """What the runs point into."""
         self._digests: list[int] = []
         self._gathered: dict[Any, list[tuple[int, Any]]] = {}
         """By device: bytes that are still to come to the host, each with its run's position."""
         self._gathered_bytes = 0
 
     def add(self, tensor: Any, *, whole: bool) -> None:
-        """A plain tensor with elements, which must stay alive until `finish`."""
+        """A plain tensor with elements."""
+        # Unlike the tensor, this keeps the memory if another thread assigns to `.data`.
+        tensor = tensor.detach()
         is_dense = tensor.is_cpu and tensor.is_contiguous() and tensor.itemsize <= 8
         if is_dense and not (tensor.is_conj() or tensor.is_neg()):
+            self._alive.append(tensor)
             address, size = tensor.data_ptr(), tensor.itemsize
             for first, step, count in _native.samples(tensor.numel(), whole):
                 self._runs.append((address + first * size, size, count, step))
@@ -75,12 +81,13 @@ class Batch:
         source = tensors.bits(tensor)
 
         def take(start: int, step: int, length: int) -> Any:
-            stop = start + step * (length - 1) + 1
-            if source.is_contiguous():
-                taken = source.view(-1)[start:stop:step]
+            if step > 1:
+                taken = source.take(_positions(step, source.device))
+            elif source.is_contiguous():
+                taken = source.view(-1)[start : start + length]
                 taken = taken.clone(memory_format=torch.contiguous_format)
             else:
-                taken = source.take(torch.arange(start, stop, step, device=source.device))
+                taken = source.take(torch.arange(start, start + length, device=source.device))
             return taken.view(tensor.dtype).to(dtype or tensor.dtype).view(torch.uint8)
 
         window, spread, every = _native.samples(tensor.numel(), whole)
@@ -109,4 +116,9 @@ class Batch:
                 self._runs[position] = (address, 1, piece.nbytes, 1)
                 address += piece.nbytes
         self._digests += _native.digests(self._runs)
-        self._runs, self._gathered, self._gathered_bytes = [], {}, 0
+        self._runs, self._alive, self._gathered, self._gathered_bytes = [], [], {}, 0
+
+
+@lru_cache(maxsize=256)
+def _positions(step: int, device: Any) -> Any:
+    return _torch.loaded().tensor(_native.positions(step), device=device)

@@ -4,6 +4,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from .. import _torch
@@ -12,7 +13,7 @@ from .._layout import dense_strides
 from . import fingerprints, tensors, tree
 from .fingerprints import Fingerprint
 from .marks import mark_of
-from .record import Entry, Holders, Record
+from .record import Entry, Record
 from .slot import OFFLOADED, REGISTERED, Scratch, Slot
 from .slots import new_slot, slots_of
 from .survey import Survey
@@ -25,6 +26,7 @@ class Loader:
         self._model, self._live, self._scratch = model, live, scratch
         self.loaded: dict[str, Fingerprint] = {}
         """Of each value that was given to the model."""
+        self._given_data: dict[int, Any] = {}
 
     def load(
         self,
@@ -52,10 +54,9 @@ class Loader:
                     self._load_extra_state(path, read(path))
         self._keep_order(record, entries)
 
-    def set_requires_grad(self, record: Record, holders: Holders) -> None:
-        for path, wanted in record.requires_grad.items():
-            is_outdated = path in holders and holders[path].position > record.position
-            if not is_outdated and (slot := self._slot(path)) is not None:
+    def set_requires_grad(self, flags: Mapping[str, bool]) -> None:
+        for path, wanted in flags.items():
+            if (slot := self._slot(path)) is not None:
                 slot.set_requires_grad(wanted)
 
     def remove_unsaved(self, record: Record, saved: Collection[str]) -> None:
@@ -85,7 +86,8 @@ class Loader:
             old.data = new
 
     def _set_attribute(self, path: str, entry: Entry, read: Callable[[str], Any]) -> None:
-        if entry.kind == "gone" and tree.at(self._model, tree.parent(path)) is None:
+        # The check of the classes names a module that is missing.
+        if tree.at(self._model, tree.parent(path)) is None:
             return
         module, name = self._node(path).module, tree.leaf(path)
         if (slot := self._slot(path)) is not None and slot.kind != "extra":
@@ -130,6 +132,7 @@ class Loader:
                 ):
                     slot.tensor.requires_grad_(False).data = tensor.data
                     tensor = slot.tensor.requires_grad_(entry.requires_grad)
+                    self._given_data[id(tensor)] = tensor
             target = self._target(path, entry, slot)
             placed[twin] = target.replace(
                 placed.get(twin, tensor), self._left_in(entry), self._scratch
@@ -202,18 +205,33 @@ class Loader:
         return entry.place if is_known else None
 
     def _takes_data(self, path: str, slot: Slot, entry: Entry, new: Any) -> bool:
-        """Whether the parameter can stay the object that an optimizer or the caller may hold."""
+        """Whether the tensor can stay the object that an optimizer or a hook may hold."""
         old = slot.tensor
         return (
             type(slot) is Slot
-            and slot.kind == entry.kind == "parameter"
-            and path not in self._live.ties
-            and path in self._live.marks
-            and self._live.marks[path].identity == id(old)
+            and slot.kind == entry.kind
             and all(map(tensors.is_plain, (old, new)))
             and old.device == new.device
+            and old.is_leaf
             and not old.is_inference()
+            and id(old) not in self._given_data
+            and not self._is_elsewhere(path, old)
         )
+
+    def _is_elsewhere(self, path: str, tensor: Any) -> bool:
+        return any(
+            other != path
+            and (node := tree.at(self._model, tree.parent(other))) is not None
+            and getattr(slots_of(node).get(tree.leaf(other)), "tensor", None) is tensor
+            for other in self._paths_by_object.get(id(tensor), ())
+        )
+
+    @cached_property
+    def _paths_by_object(self) -> dict[int, list[str]]:
+        paths = defaultdict(list)
+        for path, mark in self._live.marks.items():
+            paths[mark.identity].append(path)
+        return paths
 
     def _target(self, path: str, entry: Entry, slot: Slot | None) -> Slot:
         kind: Any = entry.kind

@@ -1,10 +1,14 @@
 """What a survey notes of one slot or one module."""
 
 import enum
+import inspect
+from functools import cache
 from typing import Any, NamedTuple
 
 from .. import _torch
 from . import tensors, tree
+from .fingerprints import differ, of_value
+from .hooks import Hooks, hooks_of
 from .offloaders import file_stamp
 from .slot import Kind, Slot
 
@@ -42,10 +46,11 @@ class Mark(NamedTuple):
 class ModuleMark(NamedTuple):
     cls: str
     identity: int
-    hooks: int
-    """How many forward hooks it has, with a `forward` of its own counted as one."""
+    hooks: Hooks
     attributes: dict[str, Any]
     """Of each that is no tensor: a scalar, a `Simple` or an `Opaque`."""
+    hidden: dict[str, tuple[int, int]]
+    """The address and the length of each private object, and of each container."""
     slots: int
     """How many marks its own slots have."""
     signature: tuple[int, int] | None
@@ -58,11 +63,20 @@ class Simple(NamedTuple):
     text: str
 
 
-class Opaque(NamedTuple):
-    """An attribute that cannot be saved."""
+class Opaque:
+    """An attribute that cannot be saved. It is held, so that no other object gets its address."""
 
-    cls: type
-    identity: int
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Opaque and other.value is self.value
+
+    def __repr__(self) -> str:
+        is_enum = isinstance(self.value, enum.Enum)
+        return repr(self.value) if is_enum else f"a {type(self.value).__name__}"
 
 
 def mark_of(slot: Slot) -> Mark:
@@ -110,21 +124,41 @@ def module_mark(
 ) -> ModuleMark:
     for name, value in attributes.items():
         if type(value) not in _SCALARS:
-            if is_simple(value):
-                attributes[name] = Simple(repr(value))
-            else:
-                attributes[name] = Opaque(type(value), id(value))
+            attributes[name] = Simple(repr(value)) if is_simple(value) else Opaque(value)
     own = vars(module)
-    hooks = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    # Offloaders and TorchScript set one too, and may leave the class's own behind.
-    if "forward" in own and own.keys().isdisjoint(("_hf_hook", "is_staged", "_c")):
-        hooks += getattr(own["forward"], "__func__", None) is not type(module).forward
+    hidden = {
+        name: (id(value), len(value) if isinstance(value, dict | list | set) else 0)
+        for name in own.keys() - _not_hidden()
+        if type(value := own[name]) not in _SCALARS
+        and (name[0] == "_" or (isinstance(value, dict | set | list) and not is_simple(value)))
+    }
     cls = tree.traits(module.__class__).name
-    return ModuleMark(cls, id(module), hooks, attributes, slots, signature)
+    return ModuleMark(cls, id(module), hooks_of(module), attributes, hidden, slots, signature)
+
+
+@cache
+def _not_hidden() -> frozenset[str]:
+    """What torch and the offloaders keep in a module."""
+    others = "_flat_weight_refs", "_flat_weights", "_hf_hook", "_keys", "_old_forward"
+    return frozenset((*vars(_torch.loaded().nn.Module()), *others, "_original_forward_func"))
 
 
 def attribute_differs(old: Any, new: Any, is_copy: bool) -> bool:
-    if is_copy and type(old) is type(new) is Opaque and not issubclass(new.cls, enum.Enum):
+    if is_copy and type(old) is type(new) is Opaque:
         # In a copy of a module, every object is another one.
-        return bool(old.cls is not new.cls)
+        return not _are_alike(old.value, new.value, depth=4)
     return old is not new and bool(old != new)
+
+
+def _are_alike(a: Any, b: Any, depth: int) -> bool:
+    if a is b or type(a) is not type(b) or not depth:
+        return type(a) is type(b)
+    if isinstance(a, dict):
+        return a.keys() == b.keys() and all(_are_alike(a[k], b[k], depth - 1) for k in a)
+    if isinstance(a, list | tuple):
+        return _are_alike(dict(enumerate(a)), dict(enumerate(b)), depth)
+    if _torch.is_tensor(a):
+        return not differ(of_value(a), of_value(b))
+    if hasattr(a, "__dict__") and not inspect.isfunction(a):
+        return _are_alike(vars(a), vars(b), depth)
+    return repr(a) == repr(b)

@@ -1,6 +1,7 @@
 """The model as the first attempt had it, by which another one is noticed."""
 
 import json
+import weakref
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,10 +12,29 @@ from . import fingerprints, tree
 from .record import Holders, Record
 from .slot import REGISTERED
 from .survey import Survey
-from .trouble import Difference
+from .trouble import Difference, Troubles
 
 _ENOUGH = 5
 """How many differences are worth reading the checkpoint for."""
+
+
+_UNFINISHED: dict[str, tuple[weakref.ref[Any], bytes]] = {}
+"""By root: the model that this process last began a job on, and its origin. A step may fail before
+the first commit, and a notebook's cell may then be run again on the same model."""
+
+
+def begin(root: str, model: Any, live: Survey, troubles: Troubles) -> bytes:
+    """The packed origin for a root that has no commit."""
+    model = tree.root(model).module
+    earlier, packed = _UNFINISHED.get(root, (lambda: None, b""))
+    if earlier() is model and (found := Origin.unpack(packed).differences(live, {}, {}, {})):
+        troubles.another_model(found)
+    _UNFINISHED[root] = weakref.ref(model), Origin.of(live).pack()
+    return _UNFINISHED[root][1]
+
+
+def end(root: str) -> None:
+    _UNFINISHED.pop(root, None)
 
 
 @dataclass(frozen=True)

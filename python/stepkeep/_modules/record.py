@@ -68,6 +68,8 @@ class Record:
     """The modules whose class the step changed; None for one that it removed."""
     requires_grad: dict[str, bool] = field(default_factory=dict)
     """The slots of which the step changed only that."""
+    remade: dict[str, str | None] = field(default_factory=dict)
+    """See `remade.py`."""
     needs: set[str] = field(default_factory=set)
     """The classes that must be on torch's safe list."""
 
@@ -83,6 +85,14 @@ class Record:
     def tensors_artifact(self) -> str:
         return f"{PRIVATE}{self.position}"
 
+    def latest_requires_grad(self, holders: "Holders") -> dict[str, bool]:
+        """Those of `requires_grad` that no later step saved."""
+        return {
+            path: wanted
+            for path, wanted in self.requires_grad.items()
+            if path not in holders or holders[path].position <= self.position
+        }
+
     def description(self) -> bytes:
         entries = {
             path: {k: v for k, usual in _DEFAULTS.items() if (v := getattr(entry, k)) != usual}
@@ -91,6 +101,7 @@ class Record:
         fields = {
             "classes": self.classes,
             "requires_grad": self.requires_grad,
+            "remade": self.remade,
             "needs": sorted(self.needs),
             "entries": entries,
         }
@@ -99,7 +110,7 @@ class Record:
     def read_description(self, stored: Stored) -> None:
         fields = json.loads(stored.read())
         self.is_described, self.classes, self.needs = True, fields["classes"], set(fields["needs"])
-        self.requires_grad = fields["requires_grad"]
+        self.requires_grad, self.remade = fields["requires_grad"], fields.get("remade", {})
         self.entries = {path: Entry(**entry) for path, entry in fields["entries"].items()}
 
     def read_header(self, stored: Stored, module: Any) -> None:

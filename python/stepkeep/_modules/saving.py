@@ -1,7 +1,7 @@
 """Making the record of a step, from the surveys before and after it."""
 
 from collections import defaultdict
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 from .. import _artifacts, _torch
@@ -9,11 +9,11 @@ from .._errors import Invalid
 from .._native import RawTensor
 from .._place import refuse
 from . import tensors, tree, values
-from .marks import Opaque
 from .record import Entry, Record
 from .slot import OFFLOADED, REGISTERED, Slot
 from .slots import slots_of
-from .survey import Survey, gone, in_order
+from .structure import Structure
+from .survey import Survey, in_order
 from .trouble import Troubles, some
 
 
@@ -28,12 +28,18 @@ class Saver:
         self.own: dict[str, Any] = {}
         self.others: dict[str, RawTensor] = {}
 
-    def save(self, first: Survey, before: Survey, after: Survey) -> None:
-        """`first` is of the model as this attempt got it."""
-        record = self._record
-        replaced = self._note_classes(before, after)
-        self._note_attributes(before, after)
-        changed = after.changed_since(before)
+    def save(self, first: Survey, befores: Sequence[Survey], after: Survey) -> None:
+        """Saves what differs from any of `befores`, the last of which is of the step's beginning.
+
+        `first` is of the model as this attempt got it.
+        """
+        record, before = self._record, befores[0]
+        structure = Structure(record, self._troubles, befores, after, rebuilds=self._rebuilds)
+        replaced = structure.note_classes()
+        structure.note_hooks()
+        for path in structure.note_attributes():
+            self._save_attribute(path, after)
+        changed = list(dict.fromkeys(path for b in befores for path in after.changed_since(b)))
         prefixes = self._prefixes()
         for path in self._to_save(changed, replaced, first, after):
             mark, slot = after.marks[path], self._slot(path)
@@ -48,9 +54,10 @@ class Saver:
         for path in changed:
             if path not in after.marks and path not in record.entries:
                 record.entries[path] = Entry(kind="gone", leaves_none=self._is_none(path))
-        for path, mark in after.marks_since(before).items():
-            if mark[-1] != before.marks.get(path, mark)[-1] and path not in record.entries:
-                record.requires_grad[path] = mark.requires_grad
+        for old in befores:
+            for path, mark in after.marks_since(old).items():
+                if mark[-1] != old.marks.get(path, mark)[-1] and path not in record.entries:
+                    record.requires_grad[path] = mark.requires_grad
         self._note_ties(after)
         self._check(before, after)
         record.is_described |= not self._is_plain(before, after)
@@ -65,46 +72,13 @@ class Saver:
             )
         self._note_ties(after)
 
-    def _note_classes(self, before: Survey, after: Survey) -> set[str]:
-        """Returns the modules that are new objects, of whatever class."""
-        record, replaced, hooked = self._record, set(), []
-        for path, new in after.modules_since(before).items():
-            if (old := before.modules.get(path)) is None or old.cls != new.cls:
-                record.classes[path] = new.cls
-                replaced.add(path)
-            elif old.identity != new.identity:
-                replaced.add(path)
-            if old is not None and new.hooks > old.hooks and tree.is_within(path, record.path):
-                hooked.append(path)
-        record.classes.update(dict.fromkeys(gone(after.modules, before.modules)))
-        if record.classes and not self._rebuilds:
-            named = [f"{path} ({cls or 'removed'})" for path, cls in record.classes.items()]
-            self._troubles.needs_rebuild("classes", record.name, f"replaced {some(named)}")
-        if hooked and not self._rebuilds:
-            what = f"left a hook or another forward on {some(hooked)}"
-            self._troubles.needs_rebuild("hooks", record.name, what)
-        return replaced
-
-    def _note_attributes(self, before: Survey, after: Survey) -> None:
-        record = self._record
-        for owner, names in after.changed_attributes(before):
-            marks = after.modules[owner].attributes
-            opaque = [tree.join(owner, name) for name in names if type(marks.get(name)) is Opaque]
-            has_extra = tree.join(owner, "<extra state>") in after.marks
-            if opaque and not (self._rebuilds or owner in record.classes):
-                if not has_extra:
-                    self._troubles.needs_rebuild("attributes", record.name, f"set {some(opaque)}")
-                # A flag that came back without the object that it stands for would mislead.
-                continue
-            attributes = vars(self._node(owner).module)
-            for name in names:
-                path = tree.join(owner, name)
-                if name not in marks:
-                    record.entries[path] = Entry(kind="gone")
-                elif path not in opaque:
-                    record.entries[path] = Entry(
-                        kind="value", tree=self._tree(path, attributes[name])
-                    )
+    def _save_attribute(self, path: str, after: Survey) -> None:
+        owner, name = tree.parent(path), tree.leaf(path)
+        if name in after.modules[owner].attributes:
+            value = vars(self._node(owner).module)[name]
+            self._record.entries[path] = Entry(kind="value", tree=self._tree(path, value))
+        else:
+            self._record.entries[path] = Entry(kind="gone")
 
     def _to_save(
         self, changed: list[str], replaced: set[str], first: Survey, after: Survey
@@ -202,7 +176,7 @@ class Saver:
             return is_same and old is not None and old.requires_grad == new.requires_grad
 
         record = self._record
-        if record.classes or record.requires_grad:
+        if record.classes or record.requires_grad or record.remade:
             return False
         if not all(is_plain(*item) for item in record.entries.items()):
             return False

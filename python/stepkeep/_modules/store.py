@@ -6,16 +6,17 @@ from typing import Any, NamedTuple, TypeAlias
 from .. import _native
 from .._artifacts import Stored
 from .._errors import Invalid, Mismatch
-from . import checks, fingerprints, tree
+from . import checks, fingerprints, remade, tree
 from .loading import Loader
 from .marks import mark_of
-from .origin import Origin
+from .origin import Origin, begin, end
 from .record import Holders, Record, ReleasedNotes
 from .saving import Saver, check_storable
 from .slot import Scratch
 from .slots import slots_of
 from .survey import Survey
-from .trouble import Difference, Troubles, mismatch
+from .trouble import Difference, Troubles, class_mismatch, mismatch
+from .work_ahead import WorkAhead
 
 Private: TypeAlias = list[tuple[str, _native.Artifact | None]]
 
@@ -39,6 +40,8 @@ class ModuleStore:
         *,
         rebuilds: bool,
         strict: bool,
+        root: str = "",
+        works_ahead: bool | None = False,
     ) -> None:
         """`names` are the steps'. `rebuilds` says whether the caller can replace modules again."""
         if not callable(getattr(model, "get_submodule", None)):
@@ -47,7 +50,15 @@ class ModuleStore:
         self._paths = {name: tree.step_path(model, name) for name in dict.fromkeys(names)}
         checks.refuse_partitioned(model, set(self._paths.values()))
         self._troubles = Troubles(strict=strict)
-        self._first = self._before = self._latest = Survey(model)
+        self._root, self._work_ahead = root, WorkAhead(works_ahead, self._troubles)
+        self._first = self._latest = Survey(model)
+        self._befores: list[Survey] = []
+        """What the step that is saved is compared with."""
+        self._next_befores: list[Survey] = []
+        self._records: list[Record] = []
+        """Of the steps that earlier attempts finished."""
+        self._awaited_classes: dict[str, str | None] = {}
+        self._set_up_classes: list[str] = []
         self._saved_position: int | None = None
         self._holders: Holders = {}
         self._with_tensors: dict[int, Record] = {}
@@ -78,19 +89,23 @@ class ModuleStore:
         """
         live, rebuilds = self._first, self._rebuilds
         self._artifacts, self._released_notes = artifacts, state.get("tracked", {})
-        self._origin = state.get("origin") or Origin.of(live).pack()
+        self._origin = state.get("origin") or begin(self._root, self._model, live, self._troubles)
         pending = {self._paths[name] for name in self._names[cursor:]}
         check_storable(self._model, live, pending, self._troubles)
         if not cursor:
             return
         origin, records = Origin.unpack(self._origin), self._read_records(cursor)
-        holders = self._holders
+        holders, self._records = self._holders, records
         replaced = {path: cls for record in records for path, cls in record.classes.items()}
         rebuilt = {path for path in replaced if path in live.modules}
         rebuilt = {path for path in rebuilt if live.modules[path].cls != origin.classes.get(path)}
         checks.check_safe_classes(records)
-        if not rebuilds:
-            checks.check_classes(live, origin, replaced, self._troubles, rebuilds=False)
+        if not rebuilds and (wrong := checks.other_classes(live, origin, replaced, self._troubles)):
+            if self._troubles.strict or not checks.fits_as_it_is(live, holders):
+                raise class_mismatch(wrong, rebuilds=False)
+            # The code between `track` and the loop may still replace them.
+            self._troubles.not_rebuilt_yet(wrong)
+            self._awaited_classes = replaced
         checked = [record for record in records if record.is_described or not rebuilds]
         checks.check_layouts(live.marks, checked, holders, origin, rebuilt)
         if differences := origin.differences(live, holders, replaced, artifacts):
@@ -105,45 +120,81 @@ class ModuleStore:
             if record.is_described:
                 loader.remove_unsaved(record, holders)
             self._load(loader, record, holders)
-            loader.set_requires_grad(record, holders)
+            loader.set_requires_grad(record.latest_requires_grad(holders))
         after = Survey(self._model, live)
         if rebuilds:
-            checks.check_classes(after, origin, replaced, self._troubles, rebuilds=True)
+            self._check_classes(after, replaced)
             self._check_rebuild(live, after)
         if wrong := self._not_taken(after, loader):
             # A later step's rebuild may have replaced what an earlier step had saved.
             after = self._reload(after, {path for path, _, _ in wrong})
-        self._before = self._latest = after
+        self._latest = after
 
     def settle(self) -> None:
-        """Undoes what the code between `restore` and the first step did to the saved slots.
+        """Takes in what the caller's set-up did between `restore` and the first step."""
+        before, live = self._latest, self.check_remade()
+        if self._records:
+            self._latest = self._undo_set_up(before, live)
+            self._next_befores = [self._latest]
+        else:
+            # It counts as part of the first step, but for the modules that it replaced.
+            old, new = before.modules, live.modules
+            paths = {p: None for p in old | new if p not in old or p not in new}
+            paths |= {p: None for p in old if p in new and old[p].cls != new[p].cls}
+            before = before.but_for(live, lambda p: tree.lies_in(p, paths)) if paths else before
+            self._latest, self._next_befores = live, [before, live]
+            self._set_up_classes = [tree.join(path, remade.CLASS) for path in paths]
+        self._first = self._first.without_objects()
+        self._work_ahead.note_threads()
 
-        That code ran before the finished steps too, so what they saved includes its work.
-        """
-        if not self._holders:
-            return
-        before, live = self._latest, Survey(self._model, self._latest)
+    def check_remade(self) -> Survey:
+        """Checks that the caller has brought back what `restore` could not."""
+        live = Survey(self._model, self._latest)
+        if self._awaited_classes:
+            self._check_classes(live, self._awaited_classes)
+        if wrong := remade.differences(remade.expected(self._records), live):
+            self._troubles.not_remade(wrong)
+        return live
+
+    def _undo_set_up(self, before: Survey, live: Survey) -> Survey:
+        """It ran before the finished steps too, so what they saved includes its work."""
         changed = live.changed_since(before)
-        for owner, names in live.changed_attributes(before):
-            changed += [tree.join(owner, name) for name in names]
-        paths = {path for path in changed if path in self._holders}
-        own = [path for path in changed if path in paths and live.differs_at(path, before)]
+        own = [path for path in changed if path in self._holders and live.differs_at(path, before)]
         if own := [path for path in own if tree.is_within(path, self._holders[path].path)]:
             message = (
                 "{} changed between run.track and the loop, and will be put back as the finished "
                 "steps left them; prepare the model before run.track"
             )
             self._troubles.not_as_saved(message, own)
-        self._before = self._latest = self._reload(live, paths) if paths else live
+        changed += live.changed_values(before)
+        if paths := {path for path in changed if path in self._holders}:
+            live = self._reload(live, paths)
+        noted = self._holders.keys() | {p for record in self._records for p in record.requires_grad}
+        wanted = {
+            path: before.marks[path].requires_grad
+            for path in noted & before.marks.keys() & live.marks.keys()
+            if live.marks[path].requires_grad != before.marks[path].requires_grad
+        }
+        if not wanted:
+            return live
+        Loader(self._model, live, self._scratch).set_requires_grad(wanted)
+        return Survey(self._model, live)
 
     def save(self, position: int) -> Saved:
         """It may be called again for the same step, after a commit that failed."""
         if position != self._saved_position:
-            self._before = self._latest
+            self._befores = self._next_befores
         record, after = self._record(position), Survey(self._model, self._latest)
         record.is_described = self.is_described or bool(self._released_notes)
+        if len(self._befores) > 1:
+            record.remade = {path: remade.describe(after, path) for path in self._set_up_classes}
+        later = {self._paths[name] for name in self._names[position + 1 :]}
+        *befores, as_left = self._work_ahead.left_out(record, later, [*self._befores, after])
         saver = Saver(self._model, record, self._troubles, rebuilds=self._rebuilds)
-        saver.save(self._first, self._before, after)
+        saver.save(self._first, befores, as_left)
+        self._next_befores = [as_left]
+        if position + 1 == len(self._names):
+            end(self._root)
         return Saved({record.module_artifact: saver.own}, self._keep(record, saver, after))
 
     def _keep(self, record: Record, saver: Saver, after: Survey) -> Private:
@@ -233,6 +284,11 @@ class ModuleStore:
                 wrong.append((path, "the saved values", "other values"))
         return wrong
 
+    def _check_classes(self, live: Survey, replaced: Mapping[str, str | None]) -> None:
+        origin = Origin.unpack(self._origin)
+        if wrong := checks.other_classes(live, origin, replaced, self._troubles):
+            raise class_mismatch(wrong, rebuilds=self._rebuilds)
+
     def _check_rebuild(self, before: Survey, after: Survey) -> None:
         changed = [
             path
@@ -240,6 +296,13 @@ class ModuleStore:
             if path in before.marks
             and after.differs_at(path, before)
             and not any(tied in self._holders for tied in before.ties.get(path, (path,)))
+        ]
+        noted = remade.expected(self._records)
+        hooks = [tree.join(path, remade.HOOKS) for path in after.modules_since(before)]
+        changed += [
+            path
+            for path in hooks
+            if path not in noted and remade.describe(after, path) != remade.describe(before, path)
         ]
         if changed:
             self._troubles.not_as_saved("rebuild changed {}, which no step had changed", changed)

@@ -1,9 +1,10 @@
 """A model at one moment, with no reference to it, and what has changed between two moments."""
 
+import copy
 import gc
 import time
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import filterfalse
 from operator import attrgetter
@@ -73,7 +74,7 @@ class Survey:
             self.marks[path] = Mark("extra", None, None, "extra state", None, None, 0, 0, None)
 
     def _fingerprint(self, slots: dict[str, Slot], previous: "Survey | None") -> None:
-        batch, counts, alive = Batch(), {}, []
+        batch, counts = Batch(), {}
         for path, slot in slots.items():
             mark, on_disk = self.marks[path], slot.tensor.is_meta and slot.file() is not None
             if on_disk and previous is not None and previous._still_knows(path, mark):
@@ -87,7 +88,6 @@ class Survey:
                     dtype = None if mark.note else mark.dtype
                     batch.add_copy(part, whole=whole, scattered=not on_disk, dtype=dtype)
                 else:
-                    alive.append(part)
                     batch.add(part, whole=whole)
         taken = iter(batch.finish())
         for path, count in counts.items():
@@ -96,6 +96,22 @@ class Survey:
     def _still_knows(self, path: str, on_disk: Mark) -> bool:
         stamp: Any = on_disk.stamp
         return self.marks.get(path) == on_disk and stamp[0] < self.began_ns - _FILE_CLOCK_NS
+
+    def but_for(self, other: "Survey", is_taken: Callable[[str], bool]) -> "Survey":
+        """A copy with the other's modules and slots at some paths. It cannot be a `previous`."""
+        mixed = copy.copy(self)
+        mixed._token, mixed._carried_from = object(), None
+        for name in ("modules", "marks", "fingerprints", "ties"):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            sources = {path: theirs if is_taken(path) else ours for path in ours | theirs}
+            setattr(mixed, name, {p: source[p] for p, source in sources.items() if p in source})
+        return mixed
+
+    def without_objects(self) -> "Survey":
+        """A copy that has only the slots, and so keeps none of the model's objects alive."""
+        bare = copy.copy(self)
+        bare.modules, bare._visited = {}, {}
+        return bare
 
     def modules_since(self, before: "Survey") -> dict[str, ModuleMark]:
         """Leaves out only modules that are known to be as they were."""
@@ -166,6 +182,11 @@ class Survey:
             ]
             if names:
                 yield path, names
+
+    def changed_values(self, before: "Survey") -> list[str]:
+        """The paths of those attributes."""
+        changed = self.changed_attributes(before)
+        return [tree.join(owner, name) for owner, names in changed for name in names]
 
 
 def gone(new: Mapping[str, object], old: Mapping[str, object]) -> list[str]:

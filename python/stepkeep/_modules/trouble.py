@@ -15,11 +15,35 @@ class Troubles:
     """Warns once of each kind of trouble, or with `strict` raises."""
 
     def __init__(self, *, strict: bool) -> None:
-        self._strict = strict
+        self.strict = strict
         self._said: set[str] = set()
 
     def needs_rebuild(self, kind: str, step: str, did: str) -> None:
         self._say(kind, f"step {step!r} {did}, which a resume cannot load; use {_REBUILD}")
+
+    def half_private(self, step: str, public: Sequence[str], hidden: Sequence[str]) -> None:
+        self._say(
+            "half private",
+            f"step {step!r} set {some(public)} together with {some(hidden)}, which cannot be "
+            f"saved, so neither is. Fill a cache before run.track, or else use {_REBUILD}",
+        )
+
+    def worked_ahead(self, step: str, paths: Sequence[str], threads: Sequence[str]) -> None:
+        self._say(
+            "worked ahead",
+            f"{some(paths)} changed during the earlier step {step!r}, and other threads were "
+            f"running: {some(threads)}. That is taken for a later step's work, so a resume before "
+            "that step undoes it. If so, give run.track works_ahead=True; if the earlier step "
+            "made the change, give it works_ahead=False",
+        )
+
+    def not_remade(self, differences: Sequence[Difference]) -> None:
+        advice = f"\nA resume cannot load hooks, objects or classes; use {_REBUILD}"
+        self._differs(str(mismatch(differences, advice)), differences)
+
+    def not_rebuilt_yet(self, differences: Sequence[Difference]) -> None:
+        paths = some([path for path, _, _ in differences])
+        warn(f"the finished steps replaced {paths}; do so before the loop, or use {_REBUILD}")
 
     def unsaved(self, message: str) -> None:
         self._say("unsaved", message)
@@ -52,12 +76,12 @@ class Troubles:
         self._differs(message.format(some(paths)), differences)
 
     def _differs(self, message: str, differences: Iterable[Difference]) -> None:
-        if self._strict:
+        if self.strict:
             raise Mismatch(message, differences)
         warn(message)
 
     def _say(self, kind: str, message: str) -> None:
-        if self._strict:
+        if self.strict:
             raise Invalid(message)
         if kind not in self._said:
             self._said.add(kind)
@@ -74,7 +98,7 @@ def mismatch(differences: Sequence[Difference], advice: str = "") -> Mismatch:
     )
 
 
-def other_classes(differences: Sequence[Difference], *, rebuilds: bool) -> Mismatch:
+def class_mismatch(differences: Sequence[Difference], *, rebuilds: bool) -> Mismatch:
     advice = "rebuild(step) must leave the same classes" if rebuilds else f"use {_REBUILD}"
     return mismatch(differences, f"\nThe finished steps replaced modules: {advice}")
 

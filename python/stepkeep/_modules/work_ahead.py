@@ -1,0 +1,71 @@
+"""Changes that workers make to the modules of later steps.
+
+If an earlier step saved them, a resume would load them, and the later step would do its work twice.
+"""
+
+import threading
+from collections.abc import Container
+
+from . import tree
+from .record import Record
+from .survey import Survey
+from .trouble import Troubles
+
+_NO_WORKERS = (
+    "IPython.",
+    "debugpy.",
+    "huggingface_hub.",
+    "ipykernel.",
+    "multiprocessing.queues.",
+    "stepkeep.",
+    "threading.",
+    "torch.",
+    "tqdm.",
+    "transformers.",
+    "wandb.",
+)
+"""The threads that these modules start for themselves change no model."""
+
+
+class WorkAhead:
+    def __init__(self, is_declared: bool | None, troubles: Troubles) -> None:
+        """With None, it is assumed whenever there are other threads, and that is a warning."""
+        self._is_declared, self._troubles = is_declared, troubles
+        self._threads: list[str] = []
+
+    def note_threads(self) -> list[str]:
+        """Returns those that were running at the last call, or are now."""
+        earlier, self._threads = self._threads, _worker_threads()
+        return list(dict.fromkeys(earlier + self._threads))
+
+    def left_out(
+        self, record: Record, later: Container[str], surveys: list[Survey]
+    ) -> list[Survey]:
+        """The surveys of a step, with the `later` modules as the first one has them."""
+        first, last, threads = surveys[0], surveys[-1], self.note_threads()
+
+        def is_later(path: str) -> bool:
+            paths = last.ties.get(path, (path,))
+            return all(tree.lies_in(p, later) and not tree.is_within(p, record.path) for p in paths)
+
+        if self._is_declared is None and threads:
+            changed = filter(is_later, last.changed_since(first) + last.changed_values(first))
+            if not (paths := [path for path in changed if tree.leaf(path) != "training"]):
+                return surveys
+            self._troubles.worked_ahead(record.name, paths, threads)
+        elif not self._is_declared:
+            return surveys
+        return [first, *(survey.but_for(first, is_later) for survey in surveys[1:])]
+
+
+def _worker_threads() -> list[str]:
+    return [
+        thread.name
+        for thread in threading.enumerate()
+        if thread is not threading.current_thread()
+        and not _home(getattr(thread, "_target", None) or thread).startswith(_NO_WORKERS)
+    ]
+
+
+def _home(code: object) -> str:
+    return f"{getattr(code, '__module__', '')}."
