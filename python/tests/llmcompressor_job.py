@@ -20,6 +20,7 @@ from compressed_tensors.quantization import QuantizationArgs
 from llmcompressor.modifiers import Modifier
 from llmcompressor.modifiers.autoround import AutoRoundModifier
 from llmcompressor.modifiers.gptq import GPTQModifier
+from llmcompressor.modifiers.logarithmic_equalization import LogarithmicEqualizationModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform import AWQModifier, QuIPModifier, SmoothQuantModifier
 from llmcompressor.transformers.compression import compressed_tensors_utils
@@ -52,6 +53,10 @@ def autoround(scheme="W4A16"):
 
 def masked(rows):
     return rows.map(lambda row: {"loss_mask": [token % 2 for token in row["input_ids"]]})
+
+
+def uneven(rows):
+    return rows.map(lambda row, i: {k: v[i:] for k, v in row.items()}, with_indices=True)
 
 
 def own_loader(rows):
@@ -92,6 +97,21 @@ CASES = {
             gptq(targets="re:.*self_attn.*proj$"),
         ]
     },
+    "gptq-then-rounding": lambda: {
+        "recipe": [
+            gptq(targets="re:.*self_attn.*proj$"),
+            rounding("FP8_DYNAMIC", targets="re:.*mlp.*proj$"),
+        ]
+    },
+    "smoothquant-by-linear": lambda: {"recipe": smooth_gptq(), "sequential_targets": ["Linear"]},
+    "log-equalization": lambda: {"recipe": [LogarithmicEqualizationModifier(), gptq("W8A8")]},
+    "padded-batches": lambda: {
+        "recipe": smooth_gptq(),
+        "rows": uneven,
+        "batch_size": 2,
+        "data_collator": "padding",
+        "dataloader_num_workers": 1,
+    },
     "yaml": lambda: {"recipe": YAML},
     "one-pass": lambda: {"recipe": smooth_gptq(), "pipeline": "sequential"},
     "no-propagation": lambda: {
@@ -109,12 +129,15 @@ CASES = {
     "moe-gptq": lambda: {"recipe": gptq(), "source": "moe"},
     "moe-awq": lambda: {"recipe": awq(), "source": "moe"},
     "moe-nvfp4": lambda: {"recipe": rounding("NVFP4"), "source": "moe"},
+    "moe-layerwise": lambda: {"recipe": gptq(), "source": "moe", "layerwise_compression": True},
+    "disk-moe": lambda: {"recipe": gptq(), "disk": True, "source": "moe"},
     "disk-gptq": lambda: {"recipe": smooth_gptq(), "disk": True},
     "disk-awq": lambda: {"recipe": awq(), "disk": True},
     "disk-fp8": lambda: {"recipe": rounding("FP8"), "disk": True},
     "disk-tied": lambda: {"recipe": gptq(), "disk": True, "source": "gemma"},
     "disk-autoround": lambda: {"recipe": autoround(), "disk": True},
     "layerwise-gptq": lambda: {"recipe": gptq(), "layerwise_compression": True},
+    "layerwise-awq": lambda: {"recipe": awq(), "layerwise_compression": True},
     "layerwise-fp8": lambda: {"recipe": rounding("FP8"), "layerwise_compression": True},
     "layerwise-nvfp4-disk": lambda: {
         "recipe": rounding("NVFP4"),
@@ -143,7 +166,7 @@ def quantize(case, source, out, *, seed=0, rows_seed=0, edit=None, **changes):
         folder = tempfile.mkdtemp(dir=os.path.dirname(out))
         with load_offloaded_model():
             model = _load(source, offload_folder=folder, **offload)
-        assert model.model.layers[0].mlp.up_proj._parameters.offload_device == "disk"
+        assert model.model.layers[0].self_attn.q_proj._parameters.offload_device == "disk"
     else:
         model = _load(source)
     if edit is not None:
@@ -157,6 +180,29 @@ def quantize(case, source, out, *, seed=0, rows_seed=0, edit=None, **changes):
     keywords = {"num_calibration_samples": 8, "processor": tokenizer} | keywords
     llmcompressor.oneshot(model=model, dataset=rows, **keywords)
     model.save_pretrained(out, save_compressed=True)
+
+
+def quantize_by_name(source, out):
+    """llm-compressor loads the model, tokenizes the rows and saves, all by itself."""
+    transformers.set_seed(0)
+    rows = datasets.Dataset.from_dict({"text": texts(12)})
+    keywords = {"num_calibration_samples": 8, "max_seq_length": 32, "output_dir": str(out)}
+    llmcompressor.oneshot(model=str(source), dataset=rows, recipe=gptq(), **keywords)
+
+
+def quantize_two_models(source, out):
+    quantize("gptq", source, out / "first")
+    quantize("fp8-static", source, out / "second", seed=None)
+
+
+def quantize_one_model_twice(source, out):
+    def first_job(model):
+        rows = datasets.Dataset.from_dict({"text": texts(12)})
+        recipe = gptq(targets="re:.*self_attn.*proj$")
+        llmcompressor.oneshot(model=model, dataset=rows, recipe=recipe, num_calibration_samples=8)
+
+    recipe = rounding("FP8", targets="re:.*mlp.*proj$")
+    quantize("gptq", source, out, edit=first_job, recipe=recipe)
 
 
 def _load(source, **keywords):
@@ -188,7 +234,7 @@ def prepare():
         module.broadcast_qparams_and_cleanup = functools.partial(broadcast, skip_cpu=False)
 
 
-def attempt(root, *arguments, install=None, ranks=None, **keywords):
+def attempt(root, *arguments, install=None, ranks=None, script=quantize, **keywords):
     """With no `root`, this is stock llm-compressor. `ranks` is a rank and a file to meet at."""
     import stepkeep
 
@@ -199,7 +245,7 @@ def attempt(root, *arguments, install=None, ranks=None, **keywords):
         dist.init_process_group("gloo", f"file://{ranks[1]}", rank=ranks[0], world_size=2)
     if root is not None:
         stepkeep.llmcompressor.install(root, **{"background": False} | (install or {}))
-    quantize(*arguments, **keywords)
+    script(*arguments, **keywords)
 
 
 if __name__ == "__main__":

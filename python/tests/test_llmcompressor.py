@@ -170,21 +170,54 @@ def test_change_is_refused_by_name_and_loses_nothing(attempt, straight, root, ou
     assert_same_model(out, straight(case))
 
 
-def two_jobs(root, source, out):
-    job.attempt(root, "gptq", source, out / "first")
-    job.quantize("fp8-static", source, out / "second", seed=None)
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("script", "folders"),
+    [(job.quantize_two_models, ["first", "second"]), (job.quantize_one_model_twice, ["."])],
+)
+def test_second_job_has_a_root_of_its_own(script, folders, models, root, tmp_path):
+    run = functools.partial(attempts.run, job.attempt, script=script)
+    source, ours, stock = models("llama"), tmp_path / "ours", tmp_path / "stock"
+    assert run(None, source, stock).code == 0
+    assert run(root, source, ours, kill="layer:7").code == KILLED
+    assert (stepkeep.load(root).finished, stepkeep.load(root / "job-2").cursor) == (True, 2)
+    ended = run(root, source, ours)
+    assert (ended.code, ended.reached.count("layer")) == (0, 2), ended
+    for name in folders:
+        assert_same_model(ours / name, stock / name)
 
 
 @pytest.mark.matrix
-def test_second_job_has_a_root_of_its_own(models, root, tmp_path):
-    source, ours, stock = models("llama"), tmp_path / "ours", tmp_path / "stock"
-    assert attempts.run(two_jobs, None, source, stock).code == 0
-    assert attempts.run(two_jobs, root, source, ours, kill="layer:7").code == KILLED
-    assert (stepkeep.load(root).finished, stepkeep.load(root / "job-2").cursor) == (True, 2)
-    ended = attempts.run(two_jobs, root, source, ours)
-    assert (ended.code, ended.reached.count("layer")) == (0, 2), ended
-    for name in ("first", "second"):
-        assert_same_model(ours / name, stock / name)
+def test_job_that_oneshot_loads_and_saves_resumes(models, root, out, tmp_path):
+    run = functools.partial(attempts.run, job.attempt, script=job.quantize_by_name)
+    assert run(None, models("llama"), tmp_path / "stock").code == 0
+    for kill, code, layers in ("layer:3", KILLED, 3), ("save", KILLED, 2), (None, 0, 0):
+        ended = run(root, models("llama"), out, kill=kill)
+        assert (ended.code, ended.reached.count("layer")) == (code, layers), ended
+    assert_same_model(out, tmp_path / "stock")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    "options", [{"pipeline": "basic"}, {"pipeline": None, "sequential_targets_per_subgraph": 2}]
+)
+def test_deadline_stops_after_a_step_of_any_size(options, attempt, models, root, out, tmp_path):
+    case, stock = "smoothquant-gptq", tmp_path / "stock"
+    assert attempts.run(job.attempt, None, case, models("llama"), stock, **options).code == 0
+    attempt(case, 75, install={"deadline": 0.001}, **options)
+    assert stepkeep.load(root).cursor == 1
+    attempt(case, 0, **options)
+    assert_same_model(out, stock)
+
+
+@pytest.mark.matrix
+def test_interval_repeats_only_the_layers_since_the_last_commit(attempt, straight, root, out):
+    attempt = functools.partial(attempt, "smoothquant-gptq", install={"interval": "step:3"})
+    attempt(KILLED, kill="layer:6")
+    assert stepkeep.load(root).cursor == 3
+    attempt(KILLED, kill="layer:5")
+    assert attempt(0).reached.count("layer") == 2
+    assert_same_model(out, straight("smoothquant-gptq"))
 
 
 @pytest.mark.s3
@@ -195,27 +228,38 @@ def test_unseeded_job_resumes_from_the_mirror_alone(attempt, root, url):
     assert attempt("gptq", 0, seed=None, install={"mirror": url}).reached.count("layer") == 2
 
 
-RANK_CASES = ["gptq", "smoothquant-gptq", "fp8-static", "disk-gptq", "layerwise-gptq", "autoround"]
+RANK_CASES = ["gptq", "awq", "smoothquant-gptq", "fp8-static", "nvfp4", "autoround", "moe-gptq"]
+RANK_CASES += ["disk-gptq", "layerwise-gptq"]
 
 
 @pytest.mark.parametrize("case", mostly_in_matrix(RANK_CASES, ["gptq"]))
 def test_ranks_resume_together_and_store_the_weights_once(case, models, root, out, tmp_path):
-    def ranks(root, out, kill=None):
+    source = models(job.source_of(case))
+
+    def ranks(root, out, kill=None, by=signal.SIGKILL):
         meeting = tmp_path / uuid.uuid4().hex
 
         def rank(number):
-            arguments = job.attempt, root, case, models("llama"), out
-            return attempts.run(*arguments, ranks=(number, meeting), kill=kill if number else None)
+            keywords = {"ranks": (number, meeting), "kill": kill if number else None, "by": by}
+            return attempts.run(job.attempt, root, case, source, out, **keywords)
 
-        models("llama")
         with ThreadPoolExecutor(2) as pool:
             return list(pool.map(rank, range(2)))
 
     assert [rank.code for rank in ranks(None, tmp_path / "stock")] == [0, 0]
     assert (ended := ranks(root, out, kill="layer:3"))[1].code == KILLED, ended
+    left = len(stepkeep.load(root / "rank-0").steps) - 2
+    if case == "smoothquant-gptq":
+        assert (ended := ranks(root, out, kill="pass:2"))[1].code == KILLED, ended
+        assert [rank.code for rank in ranks(root, out, "layer", signal.SIGTERM)] == [75, 75]
+        left = 3
     for rank in (ended := ranks(root, out)):
-        assert rank.code == 0, ended
-        assert rank.reached.count("layer") == len(stepkeep.load(root / "rank-0").steps) - 2
+        assert (rank.code, rank.reached.count("layer")) == (0, left), ended
+    assert_same_model(out, tmp_path / "stock")
+    # As after a crash in the save.
+    shutil.rmtree(out)
+    for rank in (ended := ranks(root, out)):
+        assert (rank.code, rank.reached.count("layer")) == (0, 0), ended
     assert_same_model(out, tmp_path / "stock")
     # Each rank keeps its activations of the last step but one.
     assert stored_bytes(root / "rank-1") < 10 * WEIGHT_BYTES
