@@ -4,8 +4,10 @@ As a program it takes the case, the model's folder, the output folder and a poin
 of stepkeep's.
 """
 
+import copy
 import functools
 import os
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -16,6 +18,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from compressed_tensors.offload import load_offloaded_model
+from compressed_tensors.offload.cache import CPUCache
 from compressed_tensors.quantization import QuantizationArgs
 from llmcompressor.modifiers import Modifier
 from llmcompressor.modifiers.autoround import AutoRoundModifier
@@ -45,9 +48,9 @@ def smooth_gptq():
     return [SmoothQuantModifier(smoothing_strength=0.8), gptq("W8A8")]
 
 
-def autoround(scheme="W4A16"):
+def autoround(scheme="W4A16", **fields):
     return AutoRoundModifier(
-        scheme=scheme, iters=3, batch_size=4, enable_torch_compile=False, **LINEAR
+        scheme=scheme, iters=3, batch_size=4, enable_torch_compile=False, **LINEAR | fields
     )
 
 
@@ -65,6 +68,23 @@ def own_loader(rows):
     )
 
 
+def onload_copies(_=None):
+    """As on a GPU. On the CPU a layer would work in the offloaded memory, which ranks share."""
+    onload = CPUCache.onload
+    CPUCache.onload = lambda cache, held: (
+        None if held is None else copy.deepcopy(onload(cache, held))
+    )
+
+
+def run_top_in_a_layer(root, frame, model):
+    def run_top(*_):
+        if not frame.exists():
+            top = [sys.executable, "-m", "stepkeep", "--json", "top", root]
+            frame.write_bytes(subprocess.check_output(top))
+
+    model.model.layers[1].mlp.register_forward_hook(run_top)
+
+
 YAML = """
 stage_stage:
   quant_modifiers:
@@ -73,8 +93,8 @@ stage_stage:
 """
 FP8_CACHE = QuantizationArgs(num_bits=8, type="float", strategy="tensor")
 
-# What each gives `oneshot`. `source` names the model, `disk` offloads it, and `rows` is applied to
-# the data set.
+# What each gives `oneshot`. `source` names the model, `disk` offloads it, `edit` is applied to it
+# after loading, and `rows` to the data set.
 CASES = {
     "gptq": lambda: {"recipe": gptq()},
     "awq": lambda: {"recipe": awq()},
@@ -88,7 +108,10 @@ CASES = {
     "imatrix": lambda: {"recipe": rounding("W4A16", weight_observer="imatrix_mse")},
     "autoround": lambda: {"recipe": autoround()},
     "autoround-nvfp4": lambda: {"recipe": autoround("NVFP4")},
-    "autoround-skipping": lambda: {"recipe": autoround("W8A16"), "source": "odd"},
+    "autoround-skipping": lambda: {
+        "recipe": autoround(bypass_divisibility_checks=True),
+        "source": "odd",
+    },
     "awq-gptq": lambda: {"recipe": [AWQModifier(n_grid=4), gptq()]},
     "awq-loss-mask": lambda: {"recipe": awq(), "rows": masked, "use_loss_mask": True},
     "rounding-then-gptq": lambda: {
@@ -135,15 +158,21 @@ CASES = {
     "disk-awq": lambda: {"recipe": awq(), "disk": True},
     "disk-fp8": lambda: {"recipe": rounding("FP8"), "disk": True},
     "disk-tied": lambda: {"recipe": gptq(), "disk": True, "source": "gemma"},
-    "disk-autoround": lambda: {"recipe": autoround(), "disk": True},
     "layerwise-gptq": lambda: {"recipe": gptq(), "layerwise_compression": True},
-    "layerwise-awq": lambda: {"recipe": awq(), "layerwise_compression": True},
+    "layerwise-awq": lambda: {
+        "recipe": awq(),
+        "layerwise_compression": True,
+        "pipeline": "sequential",
+    },
     "layerwise-fp8": lambda: {"recipe": rounding("FP8"), "layerwise_compression": True},
     "layerwise-nvfp4-disk": lambda: {
         "recipe": rounding("NVFP4"),
         "layerwise_compression": True,
         "disk": True,
     },
+    "copied-gptq": lambda: {"recipe": smooth_gptq(), "edit": onload_copies},
+    "copied-awq": lambda: {"recipe": awq(), "edit": onload_copies},
+    "copied-fp8": lambda: {"recipe": rounding("FP8"), "edit": onload_copies},
     "quip": lambda: {
         "recipe": [QuIPModifier(rotations=["v"], transform_type="random-hadamard"), gptq()]
     },
@@ -154,8 +183,8 @@ def source_of(case):
     return CASES[case]().get("source", "llama")
 
 
-def quantize(case, source, out, *, seed=0, rows_seed=0, edit=None, **changes):
-    """`seed=None` is a script that seeds nothing. `edit` changes the model after loading."""
+def quantize(case, source, out, *, seed=0, rows_seed=0, **changes):
+    """`seed=None` is a script that seeds nothing."""
     if seed is not None:
         transformers.set_seed(seed)
     keywords = CASES[case]() | changes
@@ -169,8 +198,7 @@ def quantize(case, source, out, *, seed=0, rows_seed=0, edit=None, **changes):
         assert model.model.layers[0].self_attn.q_proj._parameters.offload_device == "disk"
     else:
         model = _load(source)
-    if edit is not None:
-        edit(model)
+    keywords.pop("edit", id)(model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     rank = dist.get_rank() if dist.is_initialized() else 0
     rows = texts(12, seed=None if seed is None else rows_seed + rank)
@@ -199,7 +227,7 @@ def quantize_one_model_twice(source, out):
     def first_job(model):
         rows = datasets.Dataset.from_dict({"text": texts(12)})
         recipe = gptq(targets="re:.*self_attn.*proj$")
-        llmcompressor.oneshot(model=model, dataset=rows, recipe=recipe, num_calibration_samples=8)
+        llmcompressor.oneshot(model=model, dataset=rows, recipe=recipe, max_seq_length=32)
 
     recipe = rounding("FP8", targets="re:.*mlp.*proj$")
     quantize("gptq", source, out, edit=first_job, recipe=recipe)
@@ -234,6 +262,24 @@ def prepare():
         module.broadcast_qparams_and_cleanup = functools.partial(broadcast, skip_cpu=False)
 
 
+def join_ranks(rank, meeting):
+    """Also works around what llm-compressor's ranks can do only on GPUs."""
+    os.environ["RANK"] = str(rank)
+    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+    onload_copies()
+
+    def summed(tensors):
+        tensors = [tensor.clone() for tensor in tensors]
+        for tensor in tensors:
+            dist.all_reduce(tensor)
+        return tensors
+
+    sys.modules["llmcompressor.modifiers.transform.awq.base"]._allreduce_data_sum = summed
+    wrapper = torch.nn.parallel.DistributedDataParallel
+    wrap = wrapper.__init__
+    wrapper.__init__ = lambda self, block, device_ids, **keywords: wrap(self, block, **keywords)
+
+
 def attempt(root, *arguments, install=None, ranks=None, script=quantize, **keywords):
     """With no `root`, this is stock llm-compressor. `ranks` is a rank and a file to meet at."""
     import stepkeep
@@ -241,8 +287,7 @@ def attempt(root, *arguments, install=None, ranks=None, script=quantize, **keywo
     prepare()
     warnings.simplefilter("error", stepkeep.RunWarning)
     if ranks is not None:
-        os.environ["RANK"] = str(ranks[0])
-        dist.init_process_group("gloo", f"file://{ranks[1]}", rank=ranks[0], world_size=2)
+        join_ranks(*ranks)
     if root is not None:
         stepkeep.llmcompressor.install(root, **{"background": False} | (install or {}))
     script(*arguments, **keywords)

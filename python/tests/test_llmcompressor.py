@@ -1,6 +1,7 @@
 """The real llm-compressor on stepkeep, against stock llm-compressor run straight."""
 
 import functools
+import json
 import shutil
 import signal
 import subprocess
@@ -100,6 +101,20 @@ def test_killed_job_saves_what_stock_does(case, attempt, straight, root, out):
 
 
 @pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("case", "options", "error"),
+    [
+        ("autoround", {"disk": True}, "KeyError"),
+        ("awq", {"layerwise_compression": True}, "no attribute 'weight'"),
+    ],
+)
+def test_what_stock_cannot_do_fails_the_same_way(case, options, error, models, root, out):
+    for each in (None, root):
+        ended = attempts.run(job.attempt, each, case, models("llama"), out, **options)
+        assert (ended.code, error in ended.output) == (1, True), ended
+
+
+@pytest.mark.matrix
 def test_other_draws_give_another_model(models, straight, out):
     """Or the test above would say nothing of the generators."""
     case = "smoothquant-gptq"
@@ -145,11 +160,14 @@ def test_signal_stops_after_the_layer(by, attempt, straight, command, root, out)
     assert_same_model(out, straight(case))
 
 
-def test_status_after_a_kill_names_the_layer(attempt, command, root):
-    attempt("gptq", KILLED, kill="layer:3")
-    status = command("status", root)
-    assert status["state"] == "interrupted"
-    assert status["last_seen"]["step_name"].startswith("GPTQ model.")
+def test_top_and_status_name_the_layer_and_the_phase(attempt, command, root, tmp_path):
+    edit = functools.partial(job.run_top_in_a_layer, root, tmp_path / "frame")
+    attempt("gptq", KILLED, kill="layer:3", edit=edit)
+    frame, status = json.loads((tmp_path / "frame").read_text()), command("status", root)
+    assert (frame["state"], status["state"]) == ("running", "interrupted")
+    assert frame["workers"][0]["phase"] == "calibrating"
+    assert frame["last_seen"]["step_name"] == "GPTQ model.layers.1"
+    assert status["last_seen"]["step_name"] == "GPTQ model.layers.1"
 
 
 def halve_a_weight(model):
@@ -199,14 +217,16 @@ def test_job_that_oneshot_loads_and_saves_resumes(models, root, out, tmp_path):
 
 @pytest.mark.matrix
 @pytest.mark.parametrize(
-    "options", [{"pipeline": "basic"}, {"pipeline": None, "sequential_targets_per_subgraph": 2}]
+    ("options", "code"),
+    [({"pipeline": "basic"}, 0), ({"pipeline": None, "sequential_targets_per_subgraph": 2}, 75)],
 )
-def test_deadline_stops_after_a_step_of_any_size(options, attempt, models, root, out, tmp_path):
+def test_deadline_allows_one_step_of_any_size(options, code, attempt, models, root, out, tmp_path):
     case, stock = "smoothquant-gptq", tmp_path / "stock"
     assert attempts.run(job.attempt, None, case, models("llama"), stock, **options).code == 0
-    attempt(case, 75, install={"deadline": 0.001}, **options)
+    attempt(case, code, install={"deadline": 0.001}, **options)
     assert stepkeep.load(root).cursor == 1
-    attempt(case, 0, **options)
+    shutil.rmtree(out, ignore_errors=True)
+    assert ("layer" in attempt(case, 0, **options).reached) == bool(code)
     assert_same_model(out, stock)
 
 
