@@ -6,6 +6,7 @@ of stepkeep's.
 
 import functools
 import gc
+import importlib.util
 import json
 import os
 import sys
@@ -51,6 +52,9 @@ CASES = {
     "two-formats": {"format": "auto_round,auto_gptq"},
     "small-shards": {"max_shard_size": "40KB"},
     "w2-alg-ext": {"scheme": "W2A16", "enable_alg_ext": True},
+    "w3-per-channel": {"scheme": "W3A16", "group_size": -1},
+    "w8": {"scheme": "W8A16"},
+    "uneven-groups": {"group_size": 96, "format": "fake"},
     "int8": {"scheme": "INT8", "format": "llm_compressor"},
     "fp8-static": {"scheme": "FP8_STATIC", "format": "llm_compressor"},
     "fp8-block": {"scheme": "FP8_BLOCK", "format": "fp8"},
@@ -58,6 +62,8 @@ CASES = {
     "mxfp4": {"scheme": "MXFP4"},
     "nvfp4": {"scheme": "NVFP4", "format": "llm_compressor"},
     "nvfp4-fake-lm-head": {"scheme": "NVFP4", "format": "fake", "quant_lm_head": True},
+    "gguf-q4_0": {"format": "gguf:q4_0", "source": "bpe"},
+    "gguf-q4_k_m": {"format": "gguf:q4_k_m", "source": "bpe"},
     "lm-head": {"quant_lm_head": True, "rows": shuffling_loader},
     "mixed": {"layer_config": MIXED},
     "auto-scheme": {
@@ -78,6 +84,9 @@ CASES = {
     "quantize-then-save": {"how": "apart"},
     "disk-stream": {"how": "stream"},
     "gemma-tied": {"source": "gemma"},
+    "gemma-vision": {"source": "vision", "rows": json_file},
+    "fp8-source": {"source": "fp8"},
+    "two-groups": {"to_quant_block_names": "model.layers.[01],model.layers.[23]", "source": "deep"},
     "gpt2": {"source": "gpt2"},
     "moe": {"source": "moe"},
     "moe-nvfp4": {"source": "moe", "scheme": "NVFP4", "format": "llm_compressor"},
@@ -136,6 +145,8 @@ def prepare():
     reach_on_return(ShardWriter, "_flush_shard", "shard")
     # The weights are written, or about to be, and the other files are not.
     reach_on_call(transformers.GenerationConfig, "save_pretrained", "save")
+    if importlib.util.find_spec("gguf"):
+        reach_on_call(importlib.import_module("gguf").GGUFWriter, "write_tensors_to_file", "save")
     torch.set_num_threads(1)
     # As on a GPU, whichever CPU runs the tests.
     CpuARDevice.supports_bf16 = lambda _: True

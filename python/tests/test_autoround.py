@@ -1,17 +1,77 @@
 """The real auto-round on stepkeep, against stock auto-round run straight."""
 
 import functools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import PurePath
 
 import autoround_job as job
 import pytest
+import safetensors.torch
 import stepkeep
-from plugin_jobs import KILLED, Attempts, tiny_model
+import torch
+import transformers
+from auto_round.algorithms.composer import AlgorithmComposer
+from auto_round.compressors.orchestrator import CompressionOrchestrator
+from conftest import MODEL
+from plugin_jobs import KILLED, Attempts, differing_tensors, texts, tiny_model
+from stepkeep.autoround import _codes
 
 attempts = Attempts("autoround_job")
 
+
+def with_real_tokenizer(folder):
+    """GGUF takes only the tokenizers that it knows."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+    tiny_model(folder, vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def with_vision(folder):
+    text = transformers.AutoConfig.from_pretrained(tiny_model(folder, "gemma3_text"))
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "image_size": 28, "patch_size": 14}
+    vision = {"num_hidden_layers": 1, "num_attention_heads": 2, **sizes}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+    transformers.Gemma3ForConditionalGeneration(config).bfloat16().save_pretrained(folder)
+    images = {"boi_token": "w0", "eoi_token": "w1", "image_token": "w2"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, extra_special_tokens=images)
+    transformers.Gemma3Processor(transformers.Gemma3ImageProcessorPil(), tokenizer).save_pretrained(
+        folder
+    )
+    return folder
+
+
+def in_fp8(folder):
+    """As DeepSeek's models are published."""
+    tensors = safetensors.torch.load_file(file := tiny_model(folder) / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("proj.weight")]:
+        tensors[name] = (tensors[name] * 1024).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = torch.full([1, 1], 1 / 1024)
+    safetensors.torch.save_file(tensors, file, {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+MAKERS = {"bpe": with_real_tokenizer, "vision": with_vision, "fp8": in_fp8}
 MODELS = {
     "llama": {},
-    "wide": {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64},
+    "deep": {"layers": 4},
+    "shared-kv": {
+        "model_type": "gemma4_text",
+        "layer_types": ["full_attention"] * 3,
+        "num_kv_shared_layers": 1,
+        "vocab_size_per_layer_input": 256,
+    },
     "biased": {"attention_bias": True},
     "gemma": {"model_type": "gemma3_text", "tie_word_embeddings": True},
     "gpt2": {"model_type": "gpt2"},
@@ -22,12 +82,16 @@ MODELS = {
         "moe_intermediate_size": 128,
     },
 }
-IN_CI = [("auto_round", True), ("auto_round", False), ("nvfp4", True), ("lm-head", True)]
+IN_CI = [("auto_round", True), ("auto_round", False), ("nvfp4-fake-lm-head", True)]
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    return functools.cache(lambda name: tiny_model(tmp_path_factory.mktemp(name), **MODELS[name]))
+    @functools.cache
+    def make(name):
+        return MAKERS.get(name, tiny_model)(tmp_path_factory.mktemp(name), **MODELS.get(name, {}))
+
+    return make
 
 
 @pytest.fixture(scope="module")
@@ -80,6 +144,8 @@ def assert_same_files(out, straight):
     ],
 )
 def test_killed_job_saves_what_stock_does(case, low, attempt, straight, root, out):
+    if case.startswith("gguf"):
+        pytest.importorskip("gguf")
     stock = straight(case, low)
     attempt = functools.partial(attempt, case, low_cpu_mem_usage=low)
     attempt(KILLED, kill="layer:3")
@@ -88,3 +154,281 @@ def test_killed_job_saves_what_stock_does(case, low, attempt, straight, root, ou
     assert attempt(KILLED, kill="save").reached.count("layer") == left
     assert "layer" not in attempt(0).reached
     assert_same_files(out, stock)
+
+
+@pytest.mark.parametrize(
+    "kills",
+    [
+        ["batch:5", "pack:10", "shard:5"],
+        pytest.param(["batch:1", "layer:2", "batch:4", "pack:1", "save"], marks=pytest.mark.matrix),
+    ],
+    ids="-".join,
+)
+def test_kills_while_tuning_packing_and_writing(kills, attempt, straight, out):
+    attempt = functools.partial(attempt, "small-shards", install={"background": True})
+    for kill in kills:
+        attempt(KILLED, kill=kill)
+    attempt(0)
+    assert_same_files(out, straight("small-shards"))
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("change", [{"seed": 1}, {"enable_quanted_input": False}], ids=str)
+def test_draws_and_activations_change_the_model(change, straight):
+    """Or the tests above would say nothing of them."""
+    differing = differing_tensors(straight("auto_round", **change), straight("auto_round"))
+    assert "model.layers.2.mlp.up_proj.qweight" in differing
+
+
+def in_pairs(compressor):
+    compressor.nblocks = 2
+
+
+@pytest.mark.matrix
+def test_blocks_that_are_tuned_in_pairs(attempt, straight, root, out):
+    attempt("two-groups", KILLED, kill="layer:2", edit=in_pairs)
+    assert stepkeep.load(root).steps[0].name == "model.layers.0+model.layers.1"
+    assert attempt("two-groups", 0, edit=in_pairs).reached.count("layer") == 1
+    assert_same_files(out, straight("two-groups", edit=in_pairs))
+
+
+@pytest.mark.matrix
+def test_job_with_torch_compile(attempt, straight, out):
+    stock = straight("auto_round", enable_torch_compile=True)
+    attempt("auto_round", KILLED, kill="layer:3", enable_torch_compile=True)
+    attempt("auto_round", 0, enable_torch_compile=True)
+    assert_same_files(out, stock)
+
+
+@pytest.mark.matrix
+def test_memory_option_and_format_may_change(attempt, straight, out):
+    attempt("auto_round", KILLED, kill="layer:3", low_cpu_mem_usage=False)
+    attempt("auto_round", 0)
+    assert_same_files(out, straight("auto_round"))
+    shutil.rmtree(out)
+    assert "formats" in attempt("auto_gptq", 1).output.rpartition("stepkeep.Mismatch")[2]
+    assert "layer" not in attempt("auto_gptq", 0, install={"allow_changes": ["formats"]}).reached
+    assert_same_files(out, straight("auto_gptq"))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(case, marks=[] if case == "mixed" else pytest.mark.matrix)
+        for case in ("mixed", "auto_round-asym", "w2-alg-ext", "w3-per-channel", "uneven-groups")
+    ],
+)
+def test_weights_are_stored_in_4_bits_or_not_at_all(case, attempt, root):
+    attempt(case, 0)
+    tensors = stepkeep.load(root).artifacts["layers/model.layers.1"].tensors()
+    large = [tensor.nbytes for tensor in tensors.values() if tensor.numel() > 1024]
+    # This case leaves one of the seven in 16 bits.
+    assert large == [128 * 128 // 2] * (6 if case == "mixed" else 7)
+
+
+def test_codes_give_back_every_bit_or_are_not_used(monkeypatch):
+    monkeypatch.setattr(_codes, "_ELEMENTS_AT_ONCE", 16)
+    layer = torch.nn.Linear(8, 5, dtype=torch.bfloat16)
+    layer.group_size, layer.zp, layer.scale = 4, 8, torch.linspace(-1, 2, 10).view(5, 2) + 0.1
+    steps = torch.arange(40).view(5, 8) % 16 - 8
+    tuned = (steps * layer.scale.repeat_interleave(4, 1)).bfloat16()
+    layer.weight.data.copy_(tuned)
+    codes = _codes.encode(layer)
+    layer.weight.data.zero_()
+    _codes.decode_into(layer, codes)
+    assert torch.equal(layer.weight.view(torch.int16), tuned.view(torch.int16))
+    # It is 0, so only its sign changes.
+    layer.weight.data[3, 0] *= -1
+    assert _codes.encode(layer) is None
+
+
+def test_unseeded_script_resumes_with_its_first_draws(attempt, root, out, tmp_path):
+    attempt("auto_round", KILLED, rows_seed=None, kill="batch")
+    shutil.copytree(root, tmp_path / "copy")
+    attempt("auto_round", 0, rows_seed=None)
+    out.rename(tmp_path / "unbroken")
+    shutil.rmtree(root)
+    (tmp_path / "copy").rename(root)
+
+    attempt("auto_round", KILLED, rows_seed=None, kill="layer:3")
+    attempt("auto_round", 0, rows_seed=None)
+    assert_same_files(out, tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(
+    "by", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.matrix)]
+)
+def test_signal_stops_after_the_layer(by, attempt, straight, command, root, out):
+    install = {"background": True}
+    ended = attempt("auto_round", 75, kill="batch:4", by=by, install=install)
+    assert ended.reached.count("layer") == 2
+    status = command("status", root)
+    assert (status["state"], status["cursor"], status["steps"]) == ("stopped", 2, 3)
+    assert attempt("auto_round", 0, install=install).reached.count("layer") == 1
+    assert_same_files(out, straight("auto_round"))
+
+
+def test_status_after_a_kill_names_the_layer(attempt, command, root):
+    attempt("lm-head", KILLED, kill="layer:4")
+    names = [step.name for step in stepkeep.load(root).steps]
+    assert names == ["model.layers.0", "model.layers.1", "model.layers.2", "lm_head"]
+    status = command("status", root)
+    assert status["state"] == "interrupted"
+    assert status["last_seen"]["step_name"] in names
+
+
+def halve(name, compressor):
+    compressor.model.get_parameter(name).data /= 2
+
+
+def test_change_is_refused_by_name_and_loses_nothing(attempt, straight, out, tmp_path, monkeypatch):
+    def refusal(**changes):
+        ended = attempt("auto_round", 1, **changes)
+        assert "batch" not in ended.reached
+        return ended.output.rpartition("stepkeep.Mismatch")[2]
+
+    attempt("auto_round", KILLED, kill="layer:3")
+    changes = {"iters": 4, "lr": 0.1, "rows_seed": 1, "batch_size": 4, "seed": 5}
+    with monkeypatch.context() as patch:
+        patch.setenv("AR_ACT_SCALE", "0.5")
+        other = tiny_model(tmp_path / "other", seed=1)
+        output = refusal(source=other, layer_config=job.MIXED, **changes)
+    names = "iters lr data weights batch_size seed layer_config AR_ACT_SCALE"
+    for name in names.split():
+        assert f"{name}:" in output
+    inside, outside = "model.layers.1.mlp.up_proj.weight", "model.embed_tokens.weight"
+    assert inside in refusal(edit=functools.partial(halve, inside))
+    assert "weights_outside_blocks:" in refusal(edit=functools.partial(halve, outside))
+    assert attempt("auto_round", 0).reached.count("layer") == 1
+    assert_same_files(out, straight("auto_round"))
+
+
+def two_jobs(root, source, out):
+    out.mkdir(exist_ok=True)
+    job.attempt(root, "auto_round", source, out / "first")
+    job.quantize("mxfp4", source, out / "second")
+
+
+@pytest.mark.matrix
+def test_second_job_has_a_root_of_its_own(models, root, tmp_path):
+    source, ours, stock = models("llama"), tmp_path / "ours", tmp_path / "stock"
+    assert attempts.run(two_jobs, None, source, stock).code == 0
+    assert attempts.run(two_jobs, root, source, ours, kill="layer:6").code == KILLED
+    assert (stepkeep.load(root).finished, stepkeep.load(root / "job-2").cursor) == (True, 2)
+    ended = attempts.run(two_jobs, root, source, ours)
+    assert (ended.code, ended.reached.count("layer")) == (0, 1), ended
+    assert_same_files(ours, stock)
+
+
+@pytest.mark.s3
+@pytest.mark.matrix
+def test_job_resumes_from_the_mirror_alone(attempt, straight, root, out, url):
+    attempt("auto_round", 75, kill="layer:2", by=signal.SIGTERM, install={"mirror": url})
+    shutil.rmtree(root)
+    assert attempt("auto_round", 0, install={"mirror": url}).reached.count("layer") == 1
+    assert_same_files(out, straight("auto_round"))
+
+
+def python(folder, *words):
+    words = [sys.executable, *map(str, words)]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    return subprocess.run(words, cwd=folder, env=offline, capture_output=True, text=True)
+
+
+@pytest.mark.matrix
+def test_launcher_resumes_a_script_that_is_not_edited(models, straight, root, out, tmp_path):
+    launcher = ["-m", "stepkeep.autoround", "--background=False", root]
+    script = [job.__file__, "auto_round", models("llama"), out]
+    assert python(tmp_path, *launcher, *script, "layer:3").returncode == KILLED
+    assert stepkeep.load(root).cursor == 2
+    assert (ours := python(tmp_path, *launcher, *script)).returncode == 0, ours.stderr
+    assert_same_files(out, straight("auto_round"))
+
+
+@pytest.mark.matrix
+def test_launcher_resumes_its_own_command(models, start, wait_for_commit, root, out, tmp_path):
+    (rows := tmp_path / "rows.json").write_text(json.dumps(texts(8)))
+    options = ["--model", models("deep"), "--dataset", rows, "--nsamples=8", "--seqlen=32"]
+    options += ["--iters=40", "--batch_size=2", "--device_map=cpu", "--disable_torch_compile"]
+    stock = python(tmp_path, "-m", "auto_round", *options, "--output_dir=stock")
+    assert stock.returncode == 0, stock.stderr
+
+    launcher = ["stepkeep.autoround", root, *options, "--output_dir", out]
+    process = start(PurePath("-m"), *launcher, stderr=subprocess.DEVNULL)
+    while not (root / "CURRENT").exists() or not stepkeep.load(root).cursor:
+        wait_for_commit(process, root)
+    process.kill()
+    assert process.wait() == KILLED
+    left = 4 - stepkeep.load(root).cursor
+    assert (ours := python(tmp_path, "-m", *launcher)).returncode == 0, ours.stderr
+    assert ours.stderr.count("layers in the block") == left < 4
+    assert_same_files(out, tmp_path / "stock")
+
+
+@pytest.mark.parametrize(
+    ("case", "changes", "named"),
+    [
+        ("mxfp4", {"rotation_config": "default"}, "the algorithm RotationConfig"),
+        ("fp8-static", {"static_attention_dtype": "fp8"}, "the option static_attention_dtype"),
+        ("nvfp4", {"static_kv_dtype": "nvfp4"}, "the option static_kv_dtype='nvfp4'"),
+        ("auto_round", {"lr_scheduler": range(1)}, "the option lr_scheduler"),
+        ("rtn", {"disable_model_free": False}, "model-free mode"),
+        ("auto_round", {"source": "shared-kv"}, "num_kv_shared_layers"),
+    ],
+)
+def test_unknown_thing_is_refused_before_any_work(case, changes, named, attempt, models, root):
+    ended = attempt(case, 1, **changes | {"source": models(changes.get("source", "llama"))})
+    message = ended.output.rpartition("stepkeep.Invalid")[2]
+    assert named in message
+    assert "allow_unknown=True" in message
+    assert (ended.reached, (root / "CURRENT").exists()) == ([], False)
+
+
+@pytest.mark.matrix
+def test_unknown_thing_can_be_tried(attempt, straight, out):
+    changes = {"rotation_config": "default"}
+    attempt = functools.partial(attempt, "mxfp4", install={"allow_unknown": True}, **changes)
+    attempt(KILLED, kill="layer:3")
+    assert attempt(0).reached.count("layer") == 1
+    assert_same_files(out, straight("mxfp4", **changes))
+
+
+def remember_an_object(compressor):
+    layer = compressor.model.model.layers[0].mlp
+    layer.register_forward_hook(lambda module, *_: setattr(module, "memory", object()))
+
+
+def test_change_that_cannot_be_saved_is_refused_before_the_commit(attempt, root):
+    assert "model.layers.0.mlp.memory" in attempt("auto_round", 1, edit=remember_an_object).output
+    with pytest.raises(stepkeep.NotFound):
+        stepkeep.load(root)
+
+
+def test_own_resume_is_refused(attempt, monkeypatch, tmp_path):
+    monkeypatch.setenv("AR_RESUME_DIR", str(tmp_path / "own"))
+    ended = attempt("auto_round", 1, install={"allow_unknown": True})
+    assert "stepkeep.Invalid: AR_RESUME_DIR" in ended.output
+
+
+def test_moved_seam_is_refused_at_install(root, monkeypatch):
+    stock = CompressionOrchestrator.quantize
+    monkeypatch.delattr(AlgorithmComposer, "compress_block")
+    with pytest.raises(stepkeep.Error, match=r"compress_block is missing.*0\.16\.1"):
+        stepkeep.autoround.install(root)
+    assert CompressionOrchestrator.quantize is stock
+    assert not root.exists()
+
+
+def installed_twice_and_uninstalled(root, source, out):
+    stepkeep.autoround.install(root.with_name("replaced"))
+    job.attempt(root, "auto_round", source, out)
+    stepkeep.autoround.uninstall()
+    job.quantize("auto_round", source, out)
+
+
+def test_uninstall_gives_the_host_back(models, root, out):
+    ended = attempts.run(installed_twice_and_uninstalled, root, models("llama"), out)
+    assert (ended.code, ended.reached.count("layer")) == (0, 6), ended
+    assert stepkeep.load(root).finished
+    assert list(root.parent.glob("*/CURRENT")) == [root / "CURRENT"]
+    assert not (root / "job-2").exists()

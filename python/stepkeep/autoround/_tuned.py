@@ -12,6 +12,7 @@ from typing import Any
 import stepkeep
 
 from .._plugin import data_digest
+from . import _codes
 
 _PLAIN = (type(None), bool, int, float, str)
 _ABSENT = object()
@@ -48,6 +49,9 @@ class Modules:
                 del now[f"{name}.orig_layer"], slots["act_quant_func"]
             elif holder is not module:
                 unknown.append(name)
+            if self._is_rounded(name) and (codes := _codes.encode(module)) is not None:
+                tensors[f"{name}.weight/codes"] = codes
+                del slots["weight"]
             for slot, value in slots.items():
                 if not self._has_changed(name, slot, value):
                     continue
@@ -74,6 +78,8 @@ class Modules:
                 setattr(module, slot, value)
             for slot, (kind, device) in change["tensors"].items():
                 self._set_tensor(module, slot, kind, tensors.pop(f"{name}.{slot}").to(device))
+            if (codes := tensors.pop(f"{name}.weight/codes", None)) is not None:
+                _codes.decode_into(module, codes)
             if "wrapper" in change:
                 self._wrap(name, *change["wrapper"])
 
@@ -85,8 +91,11 @@ class Modules:
         """Weights are written through `.data`, so only their bytes show a change."""
         return data_digest(value) if isinstance(value, self._host.torch.Tensor) else value
 
+    def _is_rounded(self, name: str) -> bool:
+        return "weight" in self._marks[name] and self._host.check_to_quantized(self._modules[name])
+
     def _has_changed(self, name: str, slot: str, value: object) -> bool:
-        if slot == "weight" and self._host.check_to_quantized(self._modules[name]):
+        if slot == "weight" and self._is_rounded(name):
             return True
         before, now = self._marks[name].get(slot, _ABSENT), self._mark(value)
         return before is not now and not (type(before) is type(now) is str and before == now)
