@@ -38,6 +38,13 @@ def json_file(rows, source):
 
 
 MIXED = {"model.layers.0.mlp.up_proj": {"bits": 8}, "k_proj": {"bits": 16}}
+AS_Q4_K = {
+    "data_type": "int_asym_dq",
+    "sym": False,
+    "group_size": 32,
+    "super_bits": 6,
+    "super_group_size": 8,
+}
 RTN = {"iters": 0, "disable_opt_rtn": True, "disable_model_free": True}
 
 # What each gives `AutoRound`. `source` names the model, `format` and `max_shard_size` go to the
@@ -62,6 +69,7 @@ CASES = {
     "mxfp4": {"scheme": "MXFP4"},
     "nvfp4": {"scheme": "NVFP4", "format": "llm_compressor"},
     "nvfp4-fake-lm-head": {"scheme": "NVFP4", "format": "fake", "quant_lm_head": True},
+    "double-quantization": {**AS_Q4_K, "format": "fake", "source": "wide"},
     "gguf-q4_0": {"format": "gguf:q4_0", "source": "bpe"},
     "gguf-q4_k_m": {"format": "gguf:q4_k_m", "source": "bpe"},
     "lm-head": {"quant_lm_head": True, "rows": shuffling_loader},

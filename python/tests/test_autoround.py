@@ -16,6 +16,7 @@ import stepkeep
 import torch
 import transformers
 from auto_round.algorithms.composer import AlgorithmComposer
+from auto_round.compressors.diffusion_mixin import DiffusionMixin
 from auto_round.compressors.orchestrator import CompressionOrchestrator
 from conftest import MODEL
 from plugin_jobs import KILLED, Attempts, differing_tensors, texts, tiny_model
@@ -27,8 +28,7 @@ attempts = Attempts("autoround_job")
 def with_real_tokenizer(folder):
     """GGUF takes only the tokenizers that it knows."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
-    tiny_model(folder, vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes)
+    tiny_model(folder, vocab_size=len(tokenizer), tie_word_embeddings=True, **MODELS["wide"])
     tokenizer.save_pretrained(folder)
     return folder
 
@@ -65,7 +65,9 @@ def in_fp8(folder):
 MAKERS = {"bpe": with_real_tokenizer, "vision": with_vision, "fp8": in_fp8}
 MODELS = {
     "llama": {},
+    "wide": {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64},
     "deep": {"layers": 4},
+    "deeper": {"layers": 6},
     "shared-kv": {
         "model_type": "gemma4_text",
         "layer_types": ["full_attention"] * 3,
@@ -146,6 +148,8 @@ def assert_same_files(out, straight):
 def test_killed_job_saves_what_stock_does(case, low, attempt, straight, root, out):
     if case.startswith("gguf"):
         pytest.importorskip("gguf")
+        assert "the format gguf" in attempt(case, 1).output
+        attempt = functools.partial(attempt, install={"allow_unknown": True})
     stock = straight(case, low)
     attempt = functools.partial(attempt, case, low_cpu_mem_usage=low)
     attempt(KILLED, kill="layer:3")
@@ -348,20 +352,20 @@ def test_launcher_resumes_a_script_that_is_not_edited(models, straight, root, ou
 @pytest.mark.matrix
 def test_launcher_resumes_its_own_command(models, start, wait_for_commit, root, out, tmp_path):
     (rows := tmp_path / "rows.json").write_text(json.dumps(texts(8)))
-    options = ["--model", models("deep"), "--dataset", rows, "--nsamples=8", "--seqlen=32"]
+    options = ["--model", models("deeper"), "--dataset", rows, "--nsamples=8", "--seqlen=32"]
     options += ["--iters=40", "--batch_size=2", "--device_map=cpu", "--disable_torch_compile"]
     stock = python(tmp_path, "-m", "auto_round", *options, "--output_dir=stock")
     assert stock.returncode == 0, stock.stderr
 
     launcher = ["stepkeep.autoround", root, *options, "--output_dir", out]
-    process = start(PurePath("-m"), *launcher, stderr=subprocess.DEVNULL)
-    while not (root / "CURRENT").exists() or not stepkeep.load(root).cursor:
+    for by, code in ((signal.SIGTERM, 75), (signal.SIGKILL, KILLED)):
+        process = start(PurePath("-m"), *launcher, stderr=subprocess.DEVNULL)
         wait_for_commit(process, root)
-    process.kill()
-    assert process.wait() == KILLED
-    left = 4 - stepkeep.load(root).cursor
+        process.send_signal(by)
+        assert process.wait() == code
+    left = 6 - stepkeep.load(root).cursor
     assert (ours := python(tmp_path, "-m", *launcher)).returncode == 0, ours.stderr
-    assert ours.stderr.count("layers in the block") == left < 4
+    assert ours.stderr.count("layers in the block") == left < 5
     assert_same_files(out, tmp_path / "stock")
 
 
@@ -408,6 +412,17 @@ def test_own_resume_is_refused(attempt, monkeypatch, tmp_path):
     monkeypatch.setenv("AR_RESUME_DIR", str(tmp_path / "own"))
     ended = attempt("auto_round", 1, install={"allow_unknown": True})
     assert "stepkeep.Invalid: AR_RESUME_DIR" in ended.output
+
+
+def diffusion_job(root):
+    """It must be refused before anything is asked of the pipeline, so there is none."""
+    stepkeep.autoround.install(root)
+    DiffusionMixin.quantize(None)
+
+
+def test_diffusion_model_is_refused_before_it_is_calibrated(root):
+    output = attempts.run(diffusion_job, root).output
+    assert "a diffusion model" in output.rpartition("stepkeep.Invalid")[2]
 
 
 def test_moved_seam_is_refused_at_install(root, monkeypatch):

@@ -37,18 +37,22 @@ def install(
         stepkeep.Error: auto-round is missing, or is a version that stepkeep cannot work with.
     """
     host = _seams.find()
+    others = {seam: HOST.find(seam) for seam in _seams.UNKNOWN_ENTRIES}
     jobs = Jobs(HOST, root, allow_unknown=allow_unknown, **run_keywords)
 
     @wraps(host.quantize)
     def quantize(compressor: Any) -> Any:
         return run_job(host, jobs, compressor)
 
-    @wraps(host.run)
-    def run_without_model(compressor: Any) -> Any:
-        jobs.refuse_unknown(["model-free mode (disable_model_free=True turns it off)"])
-        return host.run(compressor)
+    def refusing(seam: str) -> object:
+        @wraps(others[seam])
+        def entry(compressor: Any) -> Any:
+            jobs.refuse_unknown([_seams.UNKNOWN_ENTRIES[seam]])
+            return others[seam](compressor)
 
-    HOST.patch({_seams.ENTRY: quantize, _seams.MODEL_FREE_ENTRY: run_without_model})
+        return entry
+
+    HOST.patch({_seams.ENTRY: quantize} | {seam: refusing(seam) for seam in others})
 
 
 def uninstall() -> None:

@@ -53,8 +53,8 @@ def unknown(host: SimpleNamespace, compressor: Any) -> Iterator[str]:
         else:
             options = _options(member.config).items()
             yield from (f"the option {name}" for name, value in options if not _is_plain(value))
-    if compressor.diffusion:
-        yield "a diffusion model"
+    if any(each.is_gguf() for each in _formats(compressor)):
+        yield "the format gguf"
     if compressor.quant_nontext_module:
         yield "the option quant_nontext_module"
     if compressor.static_attention_dtype is not None:
@@ -77,7 +77,6 @@ def identity_of(host: SimpleNamespace, compressor: Any, blocks: Sequence[str]) -
     config: Any = getattr(model, "config", None)
     if hasattr(config, "to_dict"):
         config = config.to_dict() | {"attention": config._attn_implementation, "_name_or_path": ""}
-    formats = compressor.formats if isinstance(compressor.formats, list) else []
     variables = host.environment_variables.keys() - _NOT_SETTINGS
     described = {
         "algorithms": {
@@ -85,7 +84,7 @@ def identity_of(host: SimpleNamespace, compressor: Any, blocks: Sequence[str]) -
             for member in compressor.alg_composer.members()
         },
         "settings": settings,
-        "formats": [each.get_backend_name() for each in formats],
+        "formats": [each.get_backend_name() for each in _formats(compressor)],
         "environment": {name: os.environ[name] for name in variables & os.environ.keys()},
         "config": config,
         "transformers": importlib.metadata.version("transformers"),
@@ -101,6 +100,11 @@ def identity_of(host: SimpleNamespace, compressor: Any, blocks: Sequence[str]) -
         "weights": weights_identity(model),
         "weights_outside_blocks": data_digest(outside),
     }
+
+
+def _formats(compressor: Any) -> list[Any]:
+    """None yet if the script calls `quantize` and saves later."""
+    return compressor.formats if isinstance(compressor.formats, list) else []
 
 
 def _options(config: Any) -> dict[str, Any]:

@@ -10,11 +10,16 @@ HOST = Host("auto-round", works="0.16.1")
 _COMPRESSOR = "auto_round.compressors.orchestrator:CompressionOrchestrator"
 _COMPOSER = "auto_round.algorithms.composer:AlgorithmComposer"
 ENTRY = f"{_COMPRESSOR}.quantize"
-MODEL_FREE_ENTRY = "auto_round.compressors.model_free:_ModelFreeCompressorCore.run"
+UNKNOWN_ENTRIES = {
+    "auto_round.compressors.diffusion_mixin:DiffusionMixin.quantize": "a diffusion model",
+    "auto_round.compressors.model_free:_ModelFreeCompressorCore.run": (
+        "model-free mode (disable_model_free=True turns it off)"
+    ),
+}
+"""Jobs that can quantize without ever coming to `ENTRY`."""
 
 _SEAMS = {
     ENTRY: [],
-    MODEL_FREE_ENTRY: [],
     f"{_COMPRESSOR}.post_init": [],
     f"{_COMPRESSOR}.cache_data": ["block_names", "nsamples", "layer_names"],
     f"{_COMPOSER}.compress_block": ["block", "fp_inputs", "input_others", "block_ctx"],
