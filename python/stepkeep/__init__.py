@@ -78,7 +78,7 @@ for _class in _classes:
 # Hidden from type checkers, which would otherwise accept any name in the package.
 if not _TYPE_CHECKING:
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         """Imports a plug-in at its first use."""
         if name in ("autoround", "gptqmodel", "llmcompressor"):
             return _importlib.import_module(f"{__name__}.{name}")

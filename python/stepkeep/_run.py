@@ -376,8 +376,8 @@ class Run:
         track = self._loop("track").track
         if works_ahead is not None:
             of_type("works_ahead", works_ahead, bool)
-        keywords = {"rebuild": rebuild, "strict": strict, "works_ahead": works_ahead}
-        self._once_started(partial(track, model, **keywords))
+        track = partial(track, model, rebuild=rebuild, strict=strict, works_ahead=works_ahead)
+        self._once_started(track)
 
     def track_changes(self, model: object, *, replicated: bool = False) -> Tracker:
         """Like a strict `track`, for steps that have no module of their own.

@@ -7,7 +7,6 @@ of stepkeep's.
 import copy
 import functools
 import os
-import subprocess
 import sys
 import tempfile
 import warnings
@@ -74,15 +73,6 @@ def onload_copies(_=None):
     CPUCache.onload = lambda cache, held: (
         None if held is None else copy.deepcopy(onload(cache, held))
     )
-
-
-def run_top_in_a_layer(root, frame, model):
-    def run_top(*_):
-        if not frame.exists():
-            top = [sys.executable, "-m", "stepkeep", "--json", "top", root]
-            frame.write_bytes(subprocess.check_output(top))
-
-    model.model.layers[1].mlp.register_forward_hook(run_top)
 
 
 YAML = """

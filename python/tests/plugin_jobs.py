@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import random
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -91,6 +92,15 @@ def reach_on_call(owner, name, point):
         return original(*arguments, **keywords)
 
     setattr(owner, name, reaching)
+
+
+def run_top_in_a_layer(root, frame, model):
+    def run_top(*_):
+        if not frame.exists():
+            top = [sys.executable, "-m", "stepkeep", "--json", "top", root]
+            frame.write_bytes(subprocess.check_output(top))
+
+    model.model.layers[1].mlp.register_forward_hook(run_top)
 
 
 def kill_at(kill, by=signal.SIGKILL):

@@ -19,7 +19,7 @@ from auto_round.algorithms.composer import AlgorithmComposer
 from auto_round.compressors.diffusion_mixin import DiffusionMixin
 from auto_round.compressors.orchestrator import CompressionOrchestrator
 from conftest import MODEL
-from plugin_jobs import KILLED, Attempts, differing_tensors, texts, tiny_model
+from plugin_jobs import KILLED, Attempts, differing_tensors, run_top_in_a_layer, texts, tiny_model
 from stepkeep.autoround import _codes
 
 attempts = Attempts("autoround_job")
@@ -272,13 +272,23 @@ def test_signal_stops_after_the_layer(by, attempt, straight, command, root, out)
     assert_same_files(out, straight("auto_round"))
 
 
-def test_status_after_a_kill_names_the_layer(attempt, command, root):
+def run_top(root, frame, compressor):
+    run_top_in_a_layer(root, frame, compressor.model)
+
+
+def test_top_names_the_layer_and_the_phase(attempt, command, root, tmp_path):
+    edit = functools.partial(run_top, root, tmp_path / "frame")
+    attempt("auto_round", KILLED, kill="layer:3", edit=edit)
+    frame = json.loads((tmp_path / "frame").read_text())
+    assert frame["workers"][0]["phase"] == "calibrating"
+    assert frame["last_seen"]["step_name"] == "model.layers.1"
+    assert command("status", root)["state"] == "interrupted"
+
+
+def test_tuned_layer_outside_the_blocks_is_a_step(attempt, root):
     attempt("lm-head", KILLED, kill="layer:4")
     names = [step.name for step in stepkeep.load(root).steps]
     assert names == ["model.layers.0", "model.layers.1", "model.layers.2", "lm_head"]
-    status = command("status", root)
-    assert status["state"] == "interrupted"
-    assert status["last_seen"]["step_name"] in names
 
 
 def halve(name, compressor):

@@ -17,7 +17,14 @@ from llmcompressor.entrypoints import Oneshot
 from llmcompressor.observers import Observer
 from llmcompressor.observers.min_max import MemorylessMinMaxObserver
 from llmcompressor.pipelines.sequential import pipeline
-from plugin_jobs import KILLED, Attempts, assert_same_model, differing_tensors, tiny_model
+from plugin_jobs import (
+    KILLED,
+    Attempts,
+    assert_same_model,
+    differing_tensors,
+    run_top_in_a_layer,
+    tiny_model,
+)
 
 attempts = Attempts("llmcompressor_job")
 
@@ -161,7 +168,7 @@ def test_signal_stops_after_the_layer(by, attempt, straight, command, root, out)
 
 
 def test_top_and_status_name_the_layer_and_the_phase(attempt, command, root, tmp_path):
-    edit = functools.partial(job.run_top_in_a_layer, root, tmp_path / "frame")
+    edit = functools.partial(run_top_in_a_layer, root, tmp_path / "frame")
     attempt("gptq", KILLED, kill="layer:3", edit=edit)
     frame, status = json.loads((tmp_path / "frame").read_text()), command("status", root)
     assert (frame["state"], status["state"]) == ("running", "interrupted")

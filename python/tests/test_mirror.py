@@ -262,9 +262,11 @@ def test_credentials_reach_no_file_of_the_root(root, url):
 
 
 def test_quantizer_whose_root_is_deleted_after_a_kill_ends_with_the_same_bytes(tmp_path, url):
-    build = ["cargo", "build", "--locked", "-p", "quantize", "--message-format=json"]
-    built = subprocess.check_output(build, cwd=Path(__file__).parents[2], text=True)
-    (program,) = filter(None, (json.loads(line).get("executable") for line in built.splitlines()))
+    # The same packages as in scripts/test, so that nothing is compiled again.
+    build = "cargo test --locked -p stepkeep -p quantize --no-run --message-format=json"
+    built = subprocess.check_output(build.split(), cwd=Path(__file__).parents[2], text=True)
+    programs = (json.loads(line).get("executable") or "" for line in built.splitlines())
+    (program,) = (program for program in programs if Path(program).name == "quantize")
     job = [program, "--samples=3", "--seq-len=96"]
     subprocess.run([*job, "--root=straight", "--out=expected"], cwd=tmp_path, check=True)
 

@@ -55,10 +55,11 @@ def straight(tmp_path_factory):
     return results(root)
 
 
-def test_four_ranks_killed_twenty_times_end_with_the_bytes_of_a_straight_run(tmp_path, root):
+@pytest.mark.parametrize("kills", [4, pytest.param(20, marks=pytest.mark.matrix)])
+def test_four_ranks_that_are_killed_end_with_the_bytes_of_a_straight_run(kills, tmp_path, root):
     steps, durable = 300, 0
     assert torchrun(tmp_path / "straight", steps, 4)[0]
-    for kill in range(20):
+    for kill in range(kills):
         trouble = ["kill", random.randrange(4), random.randrange(4)]
         settings = {"background": kill % 3 > 0}
         succeeded, lines = torchrun(root, steps, 4, trouble=trouble, run=settings)

@@ -1,6 +1,5 @@
 """A survey that passes over unchanged subtrees sees all that a whole one sees."""
 
-import signal
 import sys
 
 import pytest
@@ -75,7 +74,7 @@ def test_only_the_way_to_an_edit_is_visited_and_nothing_is_missed(edit):
 
 def test_interrupt_during_the_native_scan_is_raised(monkeypatch):
     def interrupted(cls):
-        signal.raise_signal(signal.SIGINT)
+        raise KeyboardInterrupt
 
     monkeypatch.setattr(sys.modules["stepkeep._modules.unchanged"], "_is_usual_module", interrupted)
     with pytest.raises(KeyboardInterrupt):

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -349,10 +351,21 @@ def test_what_workers_did_ahead_is_saved_with_its_own_step(tmp_path, kill_in):
 
 def test_step_that_changes_a_later_module_beside_a_pool_says_so(tmp_path):
     def work(model, step):
-        model[2][0].weight.mul_(2)
+        model[2][0].weight.mul_(pool.submit(int, 2).result())
 
     with ThreadPoolExecutor() as pool:
         pool.submit(int).result()
         with pytest.raises(stepkeep.Invalid, match="works_ahead=False"):
             attempt(tmp_path / "unsaid", blocks(), work)
         check(tmp_path, work, works_ahead=False)
+
+
+def test_thread_that_sleeps_is_no_worker(tmp_path):
+    """Importing GPTQModel starts such threads."""
+    done = threading.Event()
+    threading.Thread(target=lambda: done.wait()).start()
+    try:
+        time.sleep(0.2)
+        check(tmp_path, lambda model, step: model[2][0].weight.mul_(2))
+    finally:
+        done.set()

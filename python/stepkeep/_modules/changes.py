@@ -119,7 +119,7 @@ class ChangeStore(ModuleStore):
             return Saved({}, [])
         record, after = self._record(position), Survey(self._model, self._latest)
         if position != self._saved_position:
-            self._check_classes(record, after)
+            self._refuse_new_classes(record, after)
             self._changed, self._compared = self._changed_since(self._latest, after), {}
         saver = Saver(self._model, record, self._troubles, rebuilds=False)
         saver.save_only(self._changed, after)
@@ -150,7 +150,7 @@ class ChangeStore(ModuleStore):
         }
         return [path for path, m in marks.items() if path in changed and m and m.kind in REGISTERED]
 
-    def _check_classes(self, record: Record, after: Survey) -> None:
+    def _refuse_new_classes(self, record: Record, after: Survey) -> None:
         had = self._latest.modules
         for path, new in after.modules.items():
             if (old := had.get(path, new)).cls != new.cls:

@@ -69,8 +69,8 @@ def _reduce(value: Any, place: Place, classes: set[str]) -> tuple[str, object] |
     if isinstance(value, enum.Enum):
         return "stepkeep.enum", (name, value.value)
     if not isinstance(value, torch.Tensor):
-        reduced: Any = value.__reduce_ex__(2)
-        create, arguments, state, *items = (*reduced, None)
+        reduced: list[Any] = [*value.__reduce_ex__(2), None]
+        create, arguments, state, *items = reduced
         is_simple = create.__name__ == "__newobj__" and not any(items)
         return ("stepkeep.object", (name, arguments[1:], state)) if is_simple else None
     if hasattr(value, "__tensor_flatten__"):

@@ -4,7 +4,10 @@ If an earlier step saved them, a resume would load them, and the later step woul
 """
 
 import threading
+from collections import deque
 from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
 
 from . import tree
 from .record import Record
@@ -16,6 +19,7 @@ _NO_WORKERS = (
     "debugpy.",
     "huggingface_hub.",
     "ipykernel.",
+    "logbar.",
     "multiprocessing.queues.",
     "stepkeep.",
     "threading.",
@@ -29,14 +33,15 @@ _NO_WORKERS = (
 
 class WorkAhead:
     def __init__(self, is_declared: bool | None, troubles: Troubles) -> None:
-        """With None, it is assumed whenever there are other threads, and that is a warning."""
+        """With None, it is assumed whenever other threads have run, and that is a warning."""
         self._is_declared, self._troubles = is_declared, troubles
-        self._threads: list[str] = []
+        self._notes = deque([_worker_threads()], maxlen=3)
 
     def note_threads(self) -> list[str]:
-        """Returns those that were running at the last call, or are now."""
-        earlier, self._threads = self._threads, _worker_threads()
-        return list(dict.fromkeys(earlier + self._threads))
+        """Returns those that have run since the last survey, which came before the last call."""
+        self._notes.append(now := _worker_threads())
+        seen = (thread for note in self._notes for thread in note)
+        return sorted({t.name for t in seen if t not in now or now[t] != self._notes[0].get(t)})
 
     def left_out(
         self, record: Record, later: Container[str], surveys: list[Survey]
@@ -58,13 +63,22 @@ class WorkAhead:
         return [first, *(survey.but_for(first, is_later) for survey in surveys[1:])]
 
 
-def _worker_threads() -> list[str]:
-    return [
-        thread.name
+def _worker_threads() -> dict[threading.Thread, object]:
+    return {
+        thread: _run_time(thread)
         for thread in threading.enumerate()
         if thread is not threading.current_thread()
         and not _home(getattr(thread, "_target", None) or thread).startswith(_NO_WORKERS)
-    ]
+    }
+
+
+def _run_time(thread: threading.Thread) -> object:
+    """Equal at two calls only if the thread slept in between, as the pool of a library does."""
+    with suppress(OSError):
+        counts = Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()
+        if counts != ["0", "0", "0"]:
+            return counts
+    return object()
 
 
 def _home(code: object) -> str:
