@@ -19,6 +19,7 @@ from gptqmodel.looper.checkpoint import CheckpointStopped
 from gptqmodel.looper.checkpoint_store import CheckpointConfig, CheckpointCorrupt, CheckpointError
 from gptqmodel.looper.extension import LoopContext, LoopExtensions, LoopPlan, LoopStep
 from gptqmodel.looper.input_cache import InputCache
+from gptqmodel.models.base import BaseQModel
 from gptqmodel.utils import device_telemetry
 
 JOB = Path(__file__).parent / "gptq_job.py"
@@ -137,8 +138,9 @@ def test_earlier_paths_are_not_read_again(quantize):
 
     before = bytes_read()
     quantize()
-    # Each of the four files once. Reading the earlier ones again would make it ten.
-    assert round((bytes_read() - before) / (1 << 22)) == 4
+    # Each of the four files is read to store it, and to check the path that GPTQModel gets back.
+    # Reading the earlier ones again would add six.
+    assert round((bytes_read() - before) / (1 << 22)) == 8
 
 
 def test_config_fields_keep_their_meaning(quantize, root, tmp_path):
@@ -160,6 +162,24 @@ def test_config_fields_keep_their_meaning(quantize, root, tmp_path):
     (root / "CURRENT").write_bytes(b"")
     with pytest.raises(CheckpointCorrupt):
         quantize()
+
+
+def test_keywords_of_install_win_over_config_fields(quantize, root):
+    stepkeep.gptqmodel.install(keep_last=4, interval="step:2")
+    quantize(keep_last=2, interval="layer:1")
+    assert generations(root) == [4, 2]
+
+
+def test_uninstall_gives_every_seam_back():
+    def seams():
+        return dict(vars(gptq_checkpoint)), BaseQModel.quantize
+
+    before = seams()
+    stepkeep.gptqmodel.install()
+    stepkeep.gptqmodel.install(allow_unknown=True)
+    assert seams() != before
+    stepkeep.gptqmodel.uninstall()
+    assert seams() == before
 
 
 def test_events_reach_its_telemetry(quantize):
@@ -185,7 +205,12 @@ def test_root_that_its_own_store_began_is_left_to_it(quantize, root):
 
 
 def test_install_refuses_at_once_what_cannot_work(monkeypatch):
-    for keywords in ({"interval": "step:2"}, {"backgrund": False}, {"staging_bytes": -1}):
+    for keywords in (
+        {"steps": 2},
+        {"backgrund": False},
+        {"staging_bytes": -1},
+        {"allow_unknown": 1},
+    ):
         with pytest.raises(stepkeep.Invalid, match=next(iter(keywords))):
             stepkeep.gptqmodel.install(**keywords)
     monkeypatch.delattr(gptq_checkpoint, "checkpoint_session")

@@ -23,8 +23,8 @@ Its `__main__` is `launch("stepkeep.somehost", "some_host")`.
 """
 
 from .host import Host
-from .identity import data_digest, weights_identity
+from .identity import data_digest, hub_digest, weights_identity
 from .jobs import Jobs, check_keywords
 from .launcher import launch
 
-__all__ = ["Host", "Jobs", "check_keywords", "data_digest", "launch", "weights_identity"]
+__all__ = ["Host", "Jobs", "check_keywords", "data_digest", "hub_digest", "launch", "weights_identity"]

@@ -54,11 +54,11 @@ def _source_folders(model: Any) -> list[Path]:
 def _files_digest(folder: Path) -> str | None:
     for pattern in _WEIGHT_FILES:
         if files := sorted(folder.glob(pattern)):
-            return data_digest([_hub_digest(file) or stepkeep.fingerprint(file) for file in files])
+            return data_digest([hub_digest(file) or stepkeep.fingerprint(file) for file in files])
     return None
 
 
-def _hub_digest(file: Path) -> str | None:
+def hub_digest(file: Path) -> str | None:
     """The SHA-256 that the hub gave for a file, if it has not been written since."""
     if file.is_symlink():
         blob = file.parent / file.readlink()
