@@ -7,7 +7,6 @@ import random
 import re
 import shutil
 import signal
-from pathlib import Path
 
 import pytest
 import stepkeep
@@ -169,18 +168,11 @@ def test_root_of_the_first_release_resumes_with_the_same_weights_only(source, st
     assert_same_output(tmp_path, straight)
 
 
-def _use_own_cache(call):
-    from huggingface_hub import constants
-
-    constants.HF_HUB_CACHE = str(Path("hub").absolute())
-
-
 def test_model_in_the_hub_cache_counts_by_the_hubs_digests(source, straight, tmp_path):
     repository, commit = tmp_path / "hub/models--some--model", "c" * 40
     blobs, cached = repository / "blobs", repository / "snapshots" / commit
-    for folder in (blobs, cached, repository / "refs"):
+    for folder in (blobs, cached):
         folder.mkdir(parents=True)
-    (repository / "refs/main").write_text(commit)
     digests = {
         file.name: hashlib.sha256(file.read_bytes()).hexdigest() for file in source.iterdir()
     }
@@ -191,7 +183,7 @@ def test_model_in_the_hub_cache_counts_by_the_hubs_digests(source, straight, tmp
     def stored():
         return stepkeep.load(tmp_path / "ckpt").identity["source"]["model.safetensors"]
 
-    stopped_after_first_layer("some/model", tmp_path, before=_use_own_cache)
+    stopped_after_first_layer(cached, tmp_path)
     assert stored() == digests["model.safetensors"]
     # A plain copy is the same model, and so is the cache after that.
     ended = attempts.run(job, source, tmp_path, install={}, kill="work", by=signal.SIGTERM)

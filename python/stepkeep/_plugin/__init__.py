@@ -27,4 +27,12 @@ from .identity import data_digest, hub_digest, weights_identity
 from .jobs import Jobs, check_keywords
 from .launcher import launch
 
-__all__ = ["Host", "Jobs", "check_keywords", "data_digest", "hub_digest", "launch", "weights_identity"]
+__all__ = [
+    "Host",
+    "Jobs",
+    "check_keywords",
+    "data_digest",
+    "hub_digest",
+    "launch",
+    "weights_identity",
+]
