@@ -7,6 +7,7 @@ of stepkeep's.
 import copy
 import functools
 import os
+import random
 import sys
 import tempfile
 import warnings
@@ -65,6 +66,23 @@ def own_loader(rows):
     return torch.utils.data.DataLoader(
         rows.with_format("torch"), batch_size=2, shuffle=True, generator=torch.Generator()
     )
+
+
+class Crops(torch.utils.data.Dataset):
+    """Each reading gives other rows."""
+
+    def __init__(self, rows, seed):
+        self.rows, self.random = rows["input_ids"], random.Random(seed)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, row):
+        return {"input_ids": torch.tensor(self.rows[row][self.random.randrange(9) :][:20])}
+
+
+def crops(rows, seed=0):
+    return torch.utils.data.DataLoader(Crops(rows, seed), shuffle=True)
 
 
 def onload_copies(_=None):
@@ -133,6 +151,7 @@ CASES = {
         "log_sequential_error": True,
     },
     "own-loader": lambda: {"recipe": smooth_gptq(), "rows": own_loader},
+    "crops": lambda: {"recipe": smooth_gptq(), "rows": crops},
     "pinned": lambda: {"recipe": rounding("FP8"), "stage_weights_in_pinned_memory": True},
     "tied-lm-head": lambda: {
         "recipe": [SmoothQuantModifier(), rounding("W8A16", ignore=[])],

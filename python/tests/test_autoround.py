@@ -295,6 +295,15 @@ def halve(name, compressor):
     compressor.model.get_parameter(name).data /= 2
 
 
+def change_padding_and_frequencies(compressor):
+    compressor.tokenizer.pad_token = "w5"
+    compressor.model.model.rotary_emb.inv_freq /= 2
+
+
+def add_buffer(compressor):
+    compressor.model.model.layers[0].mlp.register_buffer("offset", torch.ones(2))
+
+
 def test_change_is_refused_by_name_and_loses_nothing(attempt, straight, out, tmp_path, monkeypatch):
     def refusal(**changes):
         ended = attempt("auto_round", 1, **changes)
@@ -313,6 +322,10 @@ def test_change_is_refused_by_name_and_loses_nothing(attempt, straight, out, tmp
     inside, outside = "model.layers.1.mlp.up_proj.weight", "model.embed_tokens.weight"
     assert inside in refusal(edit=functools.partial(halve, inside))
     assert "weights_outside_blocks:" in refusal(edit=functools.partial(halve, outside))
+    assert "model.layers.0.mlp.offset" in refusal(edit=add_buffer)
+    output = refusal(edit=change_padding_and_frequencies)
+    assert "settings.pad_token_id:" in output
+    assert "modules.inv_freq:" in output
     assert attempt("auto_round", 0).reached.count("layer") == 1
     assert_same_files(out, straight("auto_round"))
 

@@ -10,6 +10,7 @@ import signal
 
 import pytest
 import stepkeep
+import torch
 from gptq_attempts import assert_same_output, attempts, build, job, kill_everywhere, layers
 from plugin_jobs import KILLED, differing_tensors, reach
 from stepkeep.gptqmodel import _types
@@ -207,10 +208,35 @@ def _other_rows(call):
     call["calibration"][0]["input_ids"][0] ^= 1
 
 
+def _after_loading(change, call):
+    from gptqmodel import GPTQModel
+
+    load = GPTQModel.load
+    GPTQModel.load = lambda *arguments: change(model := load(*arguments)) or model
+
+
+def _rescale(model):
+    model.model.model.layers[0].self_attn.scaling = 1.0
+
+
+def _call_before_saving(model):
+    save = model.save
+    model.save = lambda folder: model.model(torch.arange(4, 20)[None]) and save(folder)
+
+
+def test_model_can_be_called_after_a_resume(source, straight, tmp_path):
+    stopped_after_first_layer(source, tmp_path)
+    before = functools.partial(_after_loading, _call_before_saving)
+    assert attempts.run(job, source, tmp_path, install={}, before=before).code == 0
+    assert_same_output(tmp_path, straight)
+
+
 def test_changes_are_refused_by_name(source, tmp_path):
     stopped_after_first_layer(source, tmp_path)
     assert "quantization.bits" in refusal(source, tmp_path, bits=8)
     assert "calibration: " in refusal(source, tmp_path, before=_other_rows)
+    rescaled = functools.partial(_after_loading, _rescale)
+    assert "modules.scaling: " in refusal(source, tmp_path, before=rescaled)
     assert "gptqmodel: " in refusal(source, tmp_path, before=functools.partial(_version, "7.7.1"))
     assert "script: " in refusal(source, tmp_path, install={"identity": {"mine": 1}})
 

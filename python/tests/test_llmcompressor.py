@@ -39,7 +39,7 @@ MODELS = {
         "moe_intermediate_size": 128,
     },
 }
-IN_CI = ["smoothquant-gptq", "disk-awq", "layerwise-gptq"]
+IN_CI = ["smoothquant-gptq", "disk-awq", "layerwise-gptq", "crops"]
 WEIGHT_BYTES = 128 * 128 * 2
 
 
@@ -188,11 +188,38 @@ def test_change_is_refused_by_name_and_loses_nothing(attempt, straight, root, ou
     other = tiny_model(tmp_path / "other", seed=1)
     changed = {"recipe": recipe, "rows_seed": 1, "batch_size": 2, "seed": 5}
     output = attempt(case, 1, source=other, **changed).output.rpartition("stepkeep.Mismatch")[2]
-    for name in ("GPTQModifier.block_size", "data", "weights", "settings.batch_size", "seed"):
+    for name in (
+        "GPTQModifier.block_size",
+        "data",
+        "batches",
+        "weights",
+        "settings.batch_size",
+        "seed",
+    ):
         assert f"{name}:" in output
     assert "model.layers.2.mlp.up_proj.weight" in attempt(case, 1, edit=halve_a_weight).output
     assert attempt(case, 0).reached.count("layer") == 6
     assert_same_model(out, straight(case))
+
+
+def draw_more(model):
+    torch.rand(3)
+
+
+def halve_frequencies(model):
+    model.model.rotary_emb.inv_freq /= 2
+
+
+def test_batches_count_as_the_model_gets_them(attempt, straight, out):
+    def refusal(**changes):
+        return attempt("crops", 1, **changes).output.rpartition("stepkeep.Mismatch")[2]
+
+    attempt("crops", KILLED, kill="layer:3")
+    assert "batches:" in refusal(rows=functools.partial(job.crops, seed=1))
+    assert "modules.inv_freq:" in refusal(edit=halve_frequencies)
+    # The loader shuffles as it first did, whatever the script drew before.
+    attempt("crops", 0, edit=draw_more)
+    assert_same_model(out, straight("crops"))
 
 
 @pytest.mark.matrix

@@ -16,7 +16,7 @@ import torch
 import transformers
 from huggingface_hub import constants
 from plugin_jobs import tiny_model
-from stepkeep._plugin import Host, Jobs, data_digest, jobs, weights_identity
+from stepkeep._plugin import Host, Jobs, data_digest, jobs, loaded_identity, weights_identity
 
 HOST = Host("pytest", works=importlib.metadata.version("pytest"))
 
@@ -114,6 +114,28 @@ def test_changed_seed_is_kept_before_the_first_commit_and_refused_after_it(root)
     assert list(refused.value.differences) == ["seed"]
 
 
+@pytest.mark.parametrize("generator", [random, numpy.random], ids=["random", "numpy"])
+def test_changed_seed_of_one_generator_is_kept(generator, root):
+    for seed in (1, 0, 42, 2**32 - 1):
+        generator.seed(seed)
+        expected = generator.random()
+        generator.seed(seed)
+        jobs._awaiting_job.clear()
+        Jobs(HOST, root)
+        assert generator.random() == expected
+
+
+def test_job_repeats_torchs_draws_alone(root):
+    def first_draws(earlier):
+        script = new_process(root)
+        for _ in range(earlier):
+            draws()
+        script.repeat_torch_draws({})
+        return draws()
+
+    assert [a == b for a, b in zip(*map(first_draws, (0, 3)), strict=True)] == [False, False, True]
+
+
 def test_second_install_keeps_a_seed_that_came_after_the_first(root):
     new_process(root)
     random.seed(3)
@@ -135,7 +157,7 @@ def test_each_job_has_a_root_and_keeps_it_after_an_error(root, command):
     assert [command("status", each)["cursor"] for each in roots] == [2, 2, 1, 2]
 
     script = new_process(root)
-    with pytest.raises(stepkeep.Mismatch, match="bits"):
+    with pytest.raises(stepkeep.Mismatch, match=r"(?s)bits.*the next one has .*job-2"):
         work(script, {"bits": 5})
     assert [work(script, {"bits": bits}) for bits in (4, 8, 2)] == [2, 2, 1]
 
@@ -162,20 +184,6 @@ def test_data_digest_tells_values_apart():
         data_digest([{"row": object()}])
 
 
-def test_data_set_that_draws_at_random_has_one_digest_and_uses_up_no_draws():
-    class Crops(torch.utils.data.Dataset):
-        def __len__(self):
-            return 3
-
-        def __getitem__(self, row):
-            return draws()
-
-    transformers.set_seed(5)
-    first, after = data_digest(Crops()), draws()
-    transformers.set_seed(5)
-    assert (draws(), data_digest(Crops())) == (after, first)
-
-
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
     return [tiny_model(tmp_path_factory.mktemp("model"), layers=1, seed=seed) for seed in (0, 1)]
@@ -195,6 +203,20 @@ def test_weights_in_a_folder_and_in_memory_are_hashed(folders):
     assert before == weights_identity(load(folders[0], name=""))
     model.model.layers[0].mlp.up_proj.weight.data[0, 1] = 7
     assert weights_identity(model) != before
+
+
+def test_changes_after_loading_have_names(folders):
+    model = load(folders[0])
+    before = loaded_identity(model)
+    assert before == loaded_identity(load(folders[0], name="moved"))
+    model.model.rotary_emb.inv_freq /= 2
+    model.model.layers[0].self_attn.scaling = 1.0
+    model.config.rms_norm_eps = 0.1
+    after = loaded_identity(model)
+    changed = {
+        name for part in after for name in after[part] if after[part][name] != before[part][name]
+    }
+    assert changed == {"inv_freq", "scaling", "rms_norm_eps"}
 
 
 def test_hubs_digests_stand_for_downloaded_files(folders, tmp_path, monkeypatch):

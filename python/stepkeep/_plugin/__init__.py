@@ -23,16 +23,19 @@ Its `__main__` is `launch("stepkeep.somehost", "some_host")`.
 """
 
 from .host import Host
-from .identity import data_digest, hub_digest, weights_identity
+from .identity import as_text, data_digest, full_name, hub_digest, loaded_identity, weights_identity
 from .jobs import Jobs, check_keywords
 from .launcher import launch
 
 __all__ = [
     "Host",
     "Jobs",
+    "as_text",
     "check_keywords",
     "data_digest",
+    "full_name",
     "hub_digest",
     "launch",
+    "loaded_identity",
     "weights_identity",
 ]

@@ -1,14 +1,13 @@
-"""Digests of a job's source weights and calibration data."""
+"""Digests of a job's model and calibration data."""
 
 import hashlib
 import importlib
 import json
 import os
-import random
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +39,45 @@ def weights_identity(model: Any) -> str:
         ]
         for name, module in model.named_modules()
     )
+
+
+def loaded_identity(model: Any) -> dict[str, Any]:
+    """What a script may have set after loading, and no weight shows.
+
+    That is the `config`, and under `modules` a digest for each name of a numeric attribute or of a
+    buffer that is not persistent, such as `top_k` and `inv_freq`.
+    """
+    config: Any = getattr(model, "config", None)
+    if hasattr(config, "to_dict"):
+        config = config.to_dict() | {"attention": config._attn_implementation}
+        config |= {"_name_or_path": None, "transformers_version": None}
+    values, linear = defaultdict(list), importlib.import_module("torch").nn.Linear
+    for module in model.modules():
+        # Quantizers leave their notes on these.
+        if type(module) is not linear:
+            for name, value in vars(module).items():
+                if isinstance(value, int | float) and not name.startswith("_"):
+                    values[name].append(value)
+            for name in module._non_persistent_buffers_set:
+                values[name].append(getattr(module, name, None))
+    return {
+        "config": json.loads(json.dumps(config, default=as_text)),
+        "modules": {name: data_digest(values[name]) for name in sorted(values)},
+    }
+
+
+def as_text(value: Any) -> object:
+    """For `json.dumps`: what stands for an option that is no JSON, the same in every attempt."""
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if hasattr(value, "__qualname__"):
+        return full_name(value)
+    # What a callable object prints is its address, or a whole tokenizer.
+    return full_name(type(value)) if callable(value) or " at 0x" in str(value) else str(value)
+
+
+def full_name(thing: Any) -> str:
+    return f"{thing.__module__}.{thing.__qualname__}"
 
 
 def _source_folders(model: Any) -> list[Path]:
@@ -76,31 +114,16 @@ def hub_digest(file: Path) -> str | None:
 def data_digest(data: object) -> str:
     """A digest of tensors, arrays, images, text and numbers, in any nesting of collections.
 
-    A data set counts by its rows. An iterator is used up. Large tensors are hashed on all cores.
+    An iterator is used up. Large tensors are hashed on all cores.
 
     Raises:
         stepkeep.Invalid: It holds something else.
     """
     digest = hashlib.sha256()
-    with _fixed_draws(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         for part in _parts(data, pool.map):
             digest.update(len(part).to_bytes(8) + part)
     return digest.hexdigest()
-
-
-@contextmanager
-def _fixed_draws() -> Iterator[None]:
-    """A data set may crop at random. That must change neither its digest nor the script's draws."""
-    torch, numpy_random = map(importlib.import_module, ("torch", "numpy.random"))
-    states = random.getstate(), numpy_random.get_state(legacy=False), torch.get_rng_state()
-    try:
-        for seed in (random.seed, numpy_random.seed, torch.default_generator.manual_seed):
-            seed(0)
-        yield
-    finally:
-        random.setstate(states[0])
-        numpy_random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def _parts(value: Any, spread: Callable[..., Iterable[bytes]]) -> Iterator[bytes]:
@@ -124,9 +147,9 @@ def _parts(value: Any, spread: Callable[..., Iterable[bytes]]) -> Iterator[bytes
         yield from _parts(value.items(), spread)
     elif isinstance(value, set | frozenset):
         yield from _parts(sorted(value), spread)
-    elif (rows := _rows(value)) is not None:
+    elif isinstance(value, Iterable):
         yield b"begin"
-        for row in rows:
+        for row in value:
             yield from _parts(row, spread)
         yield b"end"
     else:
@@ -134,14 +157,6 @@ def _parts(value: Any, spread: Callable[..., Iterable[bytes]]) -> Iterator[bytes
             f"the calibration data holds a {type(value).__name__}, which stepkeep cannot compare "
             "between attempts; give it as tensors, arrays, text or numbers"
         )
-
-
-def _rows(value: Any) -> Iterable[object] | None:
-    if isinstance(value, Iterable):
-        return value
-    # torch's data sets can only be indexed.
-    is_indexed = hasattr(value, "__len__") and hasattr(value, "__getitem__")
-    return (value[row] for row in range(len(value))) if is_indexed else None
 
 
 def _sha256(piece: Any) -> bytes:

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import os
+import random
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 import stepkeep
 
 from .host import Host
+from .identity import data_digest
+from .seeds import seeds, torch_seed
 
 SET_BY_PLUGINS = ("steps", "adapter", "rng")
 _STOP_SIGNALS = ("INT", "TERM")
@@ -62,7 +65,8 @@ class Jobs:
         self._unfinished: tuple[object, BaseException] | None = None
         """If the job at `_number` began and did not finish: its identity, and what ended it."""
         if self._root not in _awaiting_job:
-            self._repeat_first_draws()
+            # A script whose seed was changed keeps its new one.
+            self._repeat_draws("".join(f"-{name}-{seed}" for name, seed in seeds().items()))
             _awaiting_job.add(self._root)
 
     def refuse_unknown(self, things: Iterable[str]) -> None:
@@ -92,7 +96,7 @@ class Jobs:
             self._number += 1
         self._unfinished = None
         keywords: dict[str, Any] = {"stop_signals": _STOP_SIGNALS, **defaults, **self._keywords}
-        whole = {**identity, self._host.distribution: self._host.version, "seed": _seed()}
+        whole = {**identity, self._host.distribution: self._host.version, "seed": torch_seed()}
         if (own := keywords.pop("identity", None)) is not None:
             whole["script"] = own
         root = self._root
@@ -104,10 +108,15 @@ class Jobs:
             with stepkeep.Run(root, steps, whole, **keywords) as run:
                 yield run
         except stepkeep.Mismatch as error:
-            if "data" in error.differences:
+            if {"data", "batches"} & error.differences.keys():
                 error.add_note(
                     "If the script draws its calibration rows at random, call install before that, "
                     "and seed any generator that the script makes itself."
+                )
+            if os.path.isdir(later := self._below(f"job-{self._number + 1}")[0]):
+                error.add_note(
+                    f"A script's jobs get their roots in turn, and the next one has {later}. If "
+                    "the script leaves out a finished job, call that job too: it repeats no layer."
                 )
             raise
         except stepkeep.Stopped as stop:
@@ -119,12 +128,22 @@ class Jobs:
             raise
         self._number += 1
 
-    def _repeat_first_draws(self) -> None:
+    def repeat_torch_draws(self, identity: Mapping[str, Any]) -> None:
+        """Within `run`: gives torch's generator the state with which this job first began.
+
+        A data loader then shuffles as it did, even if the script drew more or less before the job,
+        as one does that caches its rows or tries again after an error. The other generators stay
+        as they are, since a new seed for one of them would be undone without a word.
+        """
+        numpy_random = importlib.import_module("numpy.random")
+        states = random.getstate(), numpy_random.get_state(legacy=False)
+        self._repeat_draws(f"-job-{self._number}-{data_digest([identity, torch_seed()])[:16]}")
+        random.setstate(states[0])
+        numpy_random.set_state(states[1])
+
+    def _repeat_draws(self, suffix: str) -> None:
         """A run of one empty step saves the generators, and restores them ever after."""
-        importlib.import_module("numpy.random")
-        name = f"generators/process-{os.environ.get('RANK', '0')}"
-        # A script whose seed was changed keeps its new one.
-        root, mirror = self._below(name if (seed := _seed()) is None else f"{name}-seed-{seed}")
+        root, mirror = self._below(f"generators/process-{os.environ.get('RANK', '0')}{suffix}")
         with stepkeep.Run(root, 1, mirror=mirror, devices={}, deadline=None, watch=False) as run:
             for step in run:
                 step.skip()
@@ -133,9 +152,3 @@ class Jobs:
         """A root below the first, and its mirror."""
         mirror = self._keywords.get("mirror")
         return os.path.join(self._root, name), mirror and f"{mirror.rstrip('/')}/{name}"
-
-
-def _seed() -> int | None:
-    """The seed that the script gave torch. One that torch drew itself has 64 random bits."""
-    seed: int = importlib.import_module("torch").initial_seed()
-    return seed if seed < 2**32 else None

@@ -5,10 +5,11 @@ import importlib.metadata
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from types import SimpleNamespace
 from typing import Any
 
-from .._plugin import data_digest, weights_identity
+from .._plugin import as_text, data_digest, full_name, loaded_identity, weights_identity
 
 _KNOWN_ALGORITHMS = {
     "auto_round.algorithms.quantization.adam_round.adam.AdamRoundQuantizer",
@@ -48,7 +49,7 @@ _NOT_SETTINGS = {
 def unknown(host: SimpleNamespace, compressor: Any) -> Iterator[str]:
     for member in compressor.alg_composer.members():
         # A subclass is not known: it may keep state of its own.
-        if f"{type(member).__module__}.{type(member).__qualname__}" not in _KNOWN_ALGORITHMS:
+        if full_name(type(member)) not in _KNOWN_ALGORITHMS:
             yield f"the algorithm {type(member.config).__name__}"
         else:
             options = _options(member.config).items()
@@ -74,9 +75,8 @@ def identity_of(host: SimpleNamespace, compressor: Any, blocks: Sequence[str]) -
     model, calibration = compressor.model, compressor.calibration_context
     settings = {name: getattr(compressor, name) for name in _SETTINGS}
     settings |= {name: getattr(calibration, name) for name in ("batch_size", "nsamples", "seqlen")}
-    config: Any = getattr(model, "config", None)
-    if hasattr(config, "to_dict"):
-        config = config.to_dict() | {"attention": config._attn_implementation, "_name_or_path": ""}
+    # Its tokens are left out of the loss.
+    settings["pad_token_id"] = getattr(compressor.tokenizer, "pad_token_id", None)
     variables = host.environment_variables.keys() - _NOT_SETTINGS
     described = {
         "algorithms": {
@@ -86,16 +86,17 @@ def identity_of(host: SimpleNamespace, compressor: Any, blocks: Sequence[str]) -
         "settings": settings,
         "formats": [each.get_backend_name() for each in _formats(compressor)],
         "environment": {name: os.environ[name] for name in variables & os.environ.keys()},
-        "config": config,
         "transformers": importlib.metadata.version("transformers"),
     }
-    identity: dict[str, Any] = json.loads(json.dumps(described, default=_text))
+    identity: dict[str, Any] = json.loads(json.dumps(described, default=as_text))
     # A large MoE has too many layers to list.
-    layers = json.dumps(compressor.layer_config, default=_text, sort_keys=True)
+    layers = json.dumps(compressor.layer_config, default=as_text, sort_keys=True)
     # Each step checks its own weights too, so a change since loading is always noticed.
     inside = tuple(f"{block}." for block in blocks)
-    outside = ([name, p] for name, p in model.named_parameters() if not name.startswith(inside))
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    outside = ([name, tensor] for name, tensor in tensors if not name.startswith(inside))
     return identity | {
+        **loaded_identity(model),
         "layer_config": data_digest(layers),
         "weights": weights_identity(model),
         "weights_outside_blocks": data_digest(outside),
@@ -118,9 +119,3 @@ def _is_plain(value: object) -> bool:
     if isinstance(value, Mapping | list | tuple):
         return all(map(_is_plain, value.values() if isinstance(value, Mapping) else value))
     return isinstance(value, int | float | str | None)
-
-
-def _text(value: Any) -> object:
-    if isinstance(value, set | frozenset):
-        return sorted(value)
-    return type(value).__name__ if " at 0x" in str(value) else str(value)

@@ -31,7 +31,8 @@ class Modules:
         self._source = {
             f"{name}.{slot}": str(self._marks[name][slot])
             for name, module in self._modules.items()
-            for slot, _ in module.named_parameters(recurse=False, remove_duplicate=False)
+            for slot in (*module._parameters, *module._buffers)
+            if _kind(module, slot) != "temporary buffer"
         }
 
     def describe(self) -> tuple[bytes, dict[str, Any], list[str]]:

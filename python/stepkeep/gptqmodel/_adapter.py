@@ -12,6 +12,7 @@ from unittest import mock
 
 import stepkeep
 
+from .._plugin import loaded_identity
 from . import _source
 from ._seams import CHECKPOINTS
 
@@ -42,7 +43,7 @@ class Adapter:
         # The first rule that matches a module wins, and GPTQModel's identity sorts the rules.
         if rules := getattr(context.model.quantize_config, "dynamic", None):
             identity["dynamic_order"] = list(rules)
-        return identity
+        return identity | loaded_identity(context.model.model)
 
     def capture(self) -> Any:
         return self._inner.capture()
@@ -57,6 +58,12 @@ class Adapter:
 
         with mock.patch(f"{CHECKPOINTS}.restore_packed_module", empty_module):
             self._inner.restore(state, paths)
+        # As a straight run leaves them, so that the script can call the model before it saves.
+        for name in paths:
+            module = self._inner.model.model.get_submodule(name)
+            if any(buffer.is_meta for buffer in module.buffers()):
+                folder = str(self._inner.offload / name)
+                self._host.disk_offload(module, folder, "cpu", offload_buffers=True)
 
     def committed(self, artifacts: dict[str, stepkeep.Stored]) -> None:
         self._inner.committed(self._as_paths(artifacts))

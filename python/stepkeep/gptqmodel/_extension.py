@@ -16,7 +16,7 @@ from ._adapter import Adapter
 from ._seams import HOST
 
 _PHASES = {"forward_start": "calibrating", "quant_start": "quantizing"}
-_NOT_IN_OLDER_ROOTS = (HOST.distribution, "seed")
+_NOT_IN_OLDER_ROOTS = (HOST.distribution, "seed", "config", "modules")
 
 
 class Extension:

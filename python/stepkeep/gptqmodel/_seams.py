@@ -26,6 +26,7 @@ _PARAMETERS = {
     "gptqmodel.looper.checkpoint_store:CheckpointError": "",
     "gptqmodel.looper.input_cache:InputCache": "",
     "gptqmodel.utils.device_telemetry:emit_device_telemetry": "",
+    "gptqmodel.utils.offload:disk_offload": "offload_buffers",
     "gptqmodel.utils.looper_helpers:find_last_quantized_layer_index": "layer_modules layer_names",
 }
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import stepkeep
 
-from .._plugin import Jobs, data_digest, weights_identity
+from .._plugin import Jobs, as_text, data_digest, full_name, loaded_identity, weights_identity
 
 _KNOWN_MODIFIERS = {
     "llmcompressor.modifiers.autoround.base.AutoRoundModifier",
@@ -35,7 +35,7 @@ _NOT_SETTINGS = {
 
 def is_known(modifier: object) -> bool:
     """A subclass is not: it may keep state of its own."""
-    return _name(type(modifier)) in _KNOWN_MODIFIERS
+    return full_name(type(modifier)) in _KNOWN_MODIFIERS
 
 
 def pipeline_of(host: SimpleNamespace, oneshot: Any) -> str | None:
@@ -62,12 +62,12 @@ def unknown(host: SimpleNamespace, oneshot: Any, modifiers: Sequence[Any]) -> It
 
 
 def identity_of(
-    jobs: Jobs, oneshot: Any, modifiers: Sequence[Any], loader: Any, *, with_weights: bool
+    host: SimpleNamespace, jobs: Jobs, oneshot: Any, modifiers: Sequence[Any], loader: Any
 ) -> dict[str, Any]:
+    """All but the batches, which are known only once the first pass has drawn them."""
     model, options = oneshot.model, vars(oneshot.dataset_args)
     settings = {name: value for name, value in options.items() if name not in _NOT_SETTINGS}
     settings["use_eager_attention"] = oneshot.use_eager_attention
-    config = model.config.to_dict() | {"attention": model.config._attn_implementation}
     # transformers names the activations between subgraphs, and the others compute the results.
     packages = ["compressed-tensors", "transformers"]
     if any(type(modifier).__name__ == "AutoRoundModifier" for modifier in modifiers):
@@ -75,45 +75,27 @@ def identity_of(
     described = {
         "recipe": [{type(modifier).__name__: _fields(modifier)} for modifier in modifiers],
         "settings": settings,
-        "config": {k: v for k, v in config.items() if k != "_name_or_path"},
         **{package: importlib.metadata.version(package) for package in packages},
     }
-    identity: dict[str, Any] = json.loads(json.dumps(described, default=_plain))
-    if with_weights:
+    identity: dict[str, Any] = json.loads(json.dumps(described, default=as_text))
+    identity |= loaded_identity(model)
+    if not host.distributed.is_initialized() or host.distributed.get_rank() == 0:
         identity["weights"] = weights_identity(model)
+    # Later passes may draw other rows. Reading any other kind of data set may change it.
+    rows = getattr(loader, "dataset", None)
+    if isinstance(rows, host.Dataset) and rows.format["type"] != "custom":
+        identity["data"] = checked_digest(jobs, rows)
+    return identity
+
+
+def checked_digest(jobs: Jobs, data: object) -> str | None:
     try:
-        identity["data"] = None if loader is None else data_digest(_data(loader))
+        return data_digest(data)
     except stepkeep.Invalid as error:
         jobs.refuse_unknown([f"the data set ({error})"])
-    return identity
+        return None
 
 
 def _fields(modifier: Any) -> dict[str, Any]:
     """Those that end in an underscore say how far a modifier has got."""
     return {name: value for name, value in modifier.model_dump().items() if name[-1] != "_"}
-
-
-def _data(loader: Any) -> Iterator[object]:
-    """The data set and not the batches, since each pass may draw others."""
-    yield loader.dataset
-    for sampler in (loader.sampler, loader.batch_sampler):
-        plain = (int, float, str, list, range)
-        yield _name(type(sampler))
-        yield {k: v for k, v in getattr(sampler, "__dict__", {}).items() if isinstance(v, plain)}
-    # One row stands for what the collator does.
-    for row in loader.dataset:
-        yield loader.collate_fn(row if loader.batch_sampler is None else [row])
-        break
-
-
-def _plain(value: Any) -> object:
-    if isinstance(value, set | frozenset):
-        return sorted(value)
-    if hasattr(value, "__qualname__"):
-        return _name(value)
-    # What a callable object prints is its address, or a whole tokenizer.
-    return _name(type(value)) if callable(value) or " at 0x" in str(value) else str(value)
-
-
-def _name(thing: Any) -> str:
-    return f"{thing.__module__}.{thing.__qualname__}"

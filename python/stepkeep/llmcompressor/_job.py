@@ -26,19 +26,19 @@ def run_job(
         host.apply_recipe_modifiers(oneshot, loader, stage)
         return
     jobs.refuse_unknown(unknown(host, oneshot, modifiers))
-    is_first_rank = not dist.is_initialized() or dist.get_rank() == 0
-    identity = identity_of(jobs, oneshot, modifiers, loader, with_weights=is_first_rank)
+    identity = identity_of(host, jobs, oneshot, modifiers, loader)
     group = None
     if dist.is_initialized():
         group = dist.new_group(backend="gloo", timeout=_RESUME_TIMEOUT)
     with jobs.run(None, identity, group=group) as run, ExitStack() as stack:
+        jobs.repeat_torch_draws(identity)
         session = host.active_session()
         initialize, progress = session.initialize, None
 
         # By now experts and norms have their calibration form, and no modifier has added scales.
         def track_and_initialize(**keywords: Any) -> Any:
             nonlocal progress
-            progress = Progress(host, run, oneshot.model, _passes(host, oneshot, modifiers))
+            progress = Progress(host, jobs, run, oneshot.model, _passes(host, oneshot, modifiers))
             stack.enter_context(_replaced(host.SequentialPipeline, run_traced_pass, progress))
             stack.enter_context(_replaced(host.DataFreePipeline, run_pass_without_data, progress))
             return initialize(**keywords)

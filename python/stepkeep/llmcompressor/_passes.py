@@ -22,7 +22,6 @@ def run_traced_pass(progress: Progress, pipeline: Callable[[], None]) -> None:
     with mock.patch.multiple(
         progress.host.pipeline,
         trace_subgraphs=seams.trace,
-        find_modules_outside_subgraphs=seams.find_outside,
         IntermediatesCache=SimpleNamespace(
             from_dataloader=seams.load, empty=progress.host.IntermediatesCache.empty
         ),
@@ -41,6 +40,7 @@ class _TracedPass:
     def __init__(self, progress: Progress) -> None:
         self._progress, self._host = progress, progress.host
         self._subgraphs: list[Any] = []
+        """The pipeline's own list. The finished ones are replaced in it just before the loop."""
         self._finished = 0
         """How many finished subgraphs the pipeline has still to go through."""
         self._is_looping = False
@@ -48,18 +48,16 @@ class _TracedPass:
 
     def trace(self, model: Any, *arguments: Any, **keywords: Any) -> list[Any]:
         self._subgraphs = self._host.trace_subgraphs(model, *arguments, **keywords)
-        names = [_name_of(subgraph.submodule_dict(model)) for subgraph in self._subgraphs]
-        self._finished = self._progress.begin_pass(names)
-        return [*[_FINISHED] * self._finished, *self._subgraphs[self._finished :]]
+        return self._subgraphs
 
-    def find_outside(self, model: Any, _: object) -> Any:
-        """What is outside every subgraph stays on the GPU, so the finished ones must count."""
-        return self._host.find_modules_outside_subgraphs(model, self._subgraphs)
-
-    def load(self, *arguments: Any, **keywords: Any) -> Any:
+    def load(self, loader: Any, *arguments: Any, **keywords: Any) -> Any:
+        progress, model = self._progress, self._progress.model
         # Also if they are replaced at once: a loader with a generator of its own must advance.
-        activations = self._host.from_dataloader(*arguments, **keywords)
-        self._progress.load(Carried(self._host, self._progress.model, activations))
+        activations = self._host.from_dataloader(progress.noting(loader), *arguments, **keywords)
+        names = [_name_of(subgraph.submodule_dict(model)) for subgraph in self._subgraphs]
+        self._finished = progress.begin_pass(names)
+        self._subgraphs[: self._finished] = [_FINISHED] * self._finished
+        progress.load(Carried(self._host, model, activations))
         self._is_looping = True
         return activations
 

@@ -1,13 +1,15 @@
 """A job's plan, and how far this attempt has come in it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import stepkeep
 
+from .._plugin import Jobs, data_digest
 from ._carried import Carried, schemes_of, set_schemes
+from ._identity import checked_digest
 from ._seams import HOST
 
 
@@ -22,9 +24,16 @@ class Progress:
     each step that is left, and then `end_pass`."""
 
     def __init__(
-        self, host: SimpleNamespace, run: stepkeep.Run, model: Any, passes: Sequence[Pass]
+        self,
+        host: SimpleNamespace,
+        jobs: Jobs,
+        run: stepkeep.Run,
+        model: Any,
+        passes: Sequence[Pass],
     ) -> None:
-        self.run, self.host, self.model = run, host, model
+        self.run, self.host, self.model, self._jobs = run, host, model, jobs
+        self._batches: list[str | None] = []
+        """The digests of the first pass's batches."""
         self._is_distributed: bool = host.distributed.is_initialized()
         self._tracker = run.track_changes(model, replicated=self._is_distributed)
         self._passes = list(passes)
@@ -54,6 +63,13 @@ class Progress:
         if self._steps and self.run.cursor == self._end:
             self._restore_generators()
 
+    def noting(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """The data counts as the model gets it, whatever sampler and collator made it."""
+        for batch in batches:
+            if not self._steps:
+                self._batches.append(checked_digest(self._jobs, batch))
+            yield batch
+
     def begin_pass(self, traced: Sequence[str] | None = None) -> int:
         """Takes the names of a traced pass's subgraphs, and says how many steps are finished."""
         if not self._passes:
@@ -66,7 +82,7 @@ class Progress:
                 for name in ((traced or ()) if each.layers is None else each.layers)
             ]
             self._steps = [stepkeep.Step("layer", *row) for row in enumerate(names)]
-            self.run.start(self._steps)
+            self.run.start(self._steps, {"batches": data_digest(self._batches)})
         layers = self._passes.pop(0).layers
         count = self._traced if layers is None else len(layers)
         if (layers is None) != (traced is not None) or (traced and len(traced) != count):

@@ -14,7 +14,6 @@ _SEAMS = {
     _LOOP: [],
     f"{_LOOP}:SequentialPipeline": [],
     f"{_LOOP}:trace_subgraphs": [],
-    f"{_LOOP}:find_modules_outside_subgraphs": ["model", "subgraphs"],
     f"{_LOOP}:_submit_subgraph_staging": ["executor", "modules", "current_modules", "pin_memory"],
     f"{_LOOP}:subgraph_onload_modules": ["modules"],
     f"{_LOOP}:subgraph_offload_modules": ["modules", "offload_kwargs"],
@@ -35,6 +34,7 @@ _SEAMS = {
     "compressed_tensors.quantization:QuantizationStatus": [],
     "compressed_tensors.registry:standardize_lookup_name": [],
     "compressed_tensors.utils:match_named_modules": [],
+    "datasets:Dataset": [],
     "torch.distributed": [],
 }
 
