@@ -40,6 +40,7 @@ def json_file(rows, source):
 MIXED = {"model.layers.0.mlp.up_proj": {"bits": 8}, "k_proj": {"bits": 16}}
 AS_Q4_K = {
     "data_type": "int_asym_dq",
+    "bits": 4,
     "sym": False,
     "group_size": 32,
     "super_bits": 6,

@@ -363,13 +363,14 @@ def python(folder, *words):
 
 
 @pytest.mark.matrix
-def test_launcher_resumes_a_script_that_is_not_edited(models, straight, root, out, tmp_path):
+def test_launcher_resumes_a_script_that_is_not_edited(models, root, out, tmp_path):
     launcher = ["-m", "stepkeep.autoround", "--background=False", root]
-    script = [job.__file__, "auto_round", models("llama"), out]
-    assert python(tmp_path, *launcher, *script, "layer:3").returncode == KILLED
+    script = [job.__file__, "auto_round", models("llama")]
+    assert python(tmp_path, *script, "stock").returncode == 0
+    assert python(tmp_path, *launcher, *script, out, "layer:3").returncode == KILLED
     assert stepkeep.load(root).cursor == 2
-    assert (ours := python(tmp_path, *launcher, *script)).returncode == 0, ours.stderr
-    assert_same_files(out, straight("auto_round"))
+    assert (ours := python(tmp_path, *launcher, *script, out)).returncode == 0, ours.stderr
+    assert_same_files(out, tmp_path / "stock")
 
 
 @pytest.mark.matrix

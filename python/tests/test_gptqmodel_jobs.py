@@ -20,7 +20,6 @@ MIXED = {
     r"model\.layers\.0\.mlp": {"bits": 8, "group_size": 64, "sym": False, "desc_act": False},
     r"model\.layers\.0\.": {"bits": 2, "mse": 2.4, "damp_percent": 0.1},
 }
-MIXED_AWQ = {r"-:.*\.[13]\.": {}, r".*\.0\.mlp": {"group_size": 64}}
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +73,7 @@ def _long(*values, id):
         pytest.param("qwen3", {"method": "awq"}, id="awq"),
         pytest.param("qwen3", {"dynamic": MIXED}, id="dynamic"),
         _long("qwen3", {"dynamic": MIXED | {r"-:.*\.q_proj": {}}, "desc_act": True}, id="desc-act"),
-        _long("qwen3", {"method": "awq", "dynamic": MIXED_AWQ}, id="awq-dynamic"),
+        _long("qwen3", {"method": "awq", "dynamic": {r"-:.*\.[13]\.": {}}}, id="awq-dynamic"),
         _long("qwen3_moe", {"dynamic": MIXED | {r"-:.*experts\.1\.": {}}}, id="moe-dynamic"),
         _long("gemma4_text", {"dynamic": MIXED}, id="shared-keys-dynamic"),
         _long("qwen3", {"call": {"batch_size": 2}}, id="padded-batches"),
@@ -247,6 +246,9 @@ def test_what_is_untested_is_refused_by_name_before_the_first_layer(source, mode
     for name in ("gptqmodel 8.0.0", "true_sequential", "static_groups", "allow_unknown=True"):
         assert name in error
     assert "the method qqq" in refusal(source, tmp_path, method="qqq", group_size=-1)
+    assert "group_size in dynamic with awq" in refusal(
+        source, tmp_path, method="awq", dynamic=MIXED
+    )
     assert "the model type bloom with awq" in refusal(models("bloom"), tmp_path, method="awq")
     assert not (tmp_path / "ckpt").exists()
     stopped_after_first_layer(source, tmp_path, install={"allow_unknown": True}, **options)

@@ -51,7 +51,8 @@ def loaded_identity(model: Any) -> dict[str, Any]:
     if hasattr(config, "to_dict"):
         config = config.to_dict() | {"attention": config._attn_implementation}
         config |= {"_name_or_path": None, "transformers_version": None}
-    values, linear = defaultdict(list), importlib.import_module("torch").nn.Linear
+    values: dict[str, list[object]] = defaultdict(list)
+    linear = importlib.import_module("torch").nn.Linear
     for module in model.modules():
         # Quantizers leave their notes on these.
         if type(module) is not linear:

@@ -67,6 +67,8 @@ def _unknown(model: Any) -> Iterator[str]:
             yield f"the option {name}"
     if not settings.true_sequential:
         yield "the option true_sequential=False"
+    # AWQ quantizes without a rule's fields and packs with them, which no resume can load.
+    known = _DYNAMIC_FIELDS if method == "gptq" else set()
     for overrides in (settings.dynamic or {}).values():
-        for name in sorted(set(overrides or ()) - _DYNAMIC_FIELDS):
-            yield f"the field {name} in dynamic"
+        for name in sorted(set(overrides or ()) - known):
+            yield f"the field {name} in dynamic with {method}"

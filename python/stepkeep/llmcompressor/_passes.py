@@ -47,7 +47,7 @@ class _TracedPass:
         self._staging: Any = None
 
     def trace(self, model: Any, *arguments: Any, **keywords: Any) -> list[Any]:
-        self._subgraphs = self._host.trace_subgraphs(model, *arguments, **keywords)
+        self._subgraphs = list(self._host.trace_subgraphs(model, *arguments, **keywords))
         return self._subgraphs
 
     def load(self, loader: Any, *arguments: Any, **keywords: Any) -> Any:
