@@ -73,6 +73,9 @@ CASES = {
     "double-quantization": {**AS_Q4_K, "format": "fake", "source": "wide"},
     "gguf-q4_0": {"format": "gguf:q4_0", "source": "bpe"},
     "gguf-q4_k_m": {"format": "gguf:q4_k_m", "source": "bpe"},
+    "gguf-rtn": {"format": "gguf:q4_k_m", "iters": 0, "source": "bpe"},
+    "gguf-rtn-q8_0": {"format": "gguf:q8_0", "iters": 0, "source": "bpe"},
+    "gguf-q2_k_s-alg-ext": {"format": "gguf:q2_k_s", "enable_alg_ext": True, "source": "bpe"},
     "lm-head": {"quant_lm_head": True, "rows": shuffling_loader},
     "mixed": {"layer_config": MIXED},
     "auto-scheme": {

@@ -146,10 +146,6 @@ def assert_same_files(out, straight):
     ],
 )
 def test_killed_job_saves_what_stock_does(case, low, attempt, straight, root, out):
-    if case.startswith("gguf"):
-        pytest.importorskip("gguf")
-        assert "the format gguf" in attempt(case, 1).output
-        attempt = functools.partial(attempt, install={"allow_unknown": True})
     stock = straight(case, low)
     attempt = functools.partial(attempt, case, low_cpu_mem_usage=low)
     attempt(KILLED, kill="layer:3")

@@ -54,8 +54,6 @@ def unknown(host: SimpleNamespace, compressor: Any) -> Iterator[str]:
         else:
             options = _options(member.config).items()
             yield from (f"the option {name}" for name, value in options if not _is_plain(value))
-    if any(each.is_gguf() for each in _formats(compressor)):
-        yield "the format gguf"
     if compressor.quant_nontext_module:
         yield "the option quant_nontext_module"
     if compressor.static_attention_dtype is not None:
