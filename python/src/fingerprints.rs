@@ -18,8 +18,9 @@ static CORES: LazyLock<usize> =
 pub(crate) type Elements = (usize, usize, usize, usize);
 
 const SAMPLES: usize = 256;
-/// How many runs a thread takes at a time.
+/// A thread takes this many runs at a time, or fewer that hold `BATCH_BYTES`.
 const BATCH: usize = 1024;
+const BATCH_BYTES: usize = 2 << 20;
 
 /// The three runs of a tensor's fingerprint as (first element, step, count): a window in the middle,
 /// scattered elements, and all. A run that is not taken is empty.
@@ -50,12 +51,18 @@ fn position(index: usize, step: usize) -> usize {
 /// the run is empty.
 #[pyfunction]
 pub(crate) fn digests(py: Python, runs: Vec<Elements>) -> Vec<u64> {
-    digests_while(py, |add| runs.into_iter().for_each(add))
+    digests_while(py, short_blake3, |add| runs.into_iter().for_each(add))
+}
+
+fn short_blake3(bytes: &[u8]) -> u64 {
+    let [a, b, c, d, e, f, g, h, ..] = *Digest::of(bytes).as_bytes();
+    u64::from_le_bytes([a, b, c, d, e, f, g, h])
 }
 
 /// The digests of the runs that `name_runs` adds. The other cores hash them while it goes on.
 pub(crate) fn digests_while(
     py: Python,
+    hash: fn(&[u8]) -> u64,
     name_runs: impl FnOnce(&mut dyn FnMut(Elements)),
 ) -> Vec<u64> {
     let (sender, receiver) = mpsc::channel::<(usize, Vec<Elements>)>();
@@ -63,23 +70,26 @@ pub(crate) fn digests_while(
     let drain = || {
         let mut gathered = Vec::new();
         for (position, runs) in std::iter::from_fn(|| lock(&receiver).recv().ok()) {
-            let digests = runs.into_iter().map(|run| digest_of(run, &mut gathered));
+            let digests = runs
+                .into_iter()
+                .map(|run| digest_of(run, hash, &mut gathered));
             let digests: Vec<u64> = digests.collect();
             lock(&hashed).insert(position, digests);
         }
     };
     std::thread::scope(|scope| {
-        let (sender, mut batch, mut sent) = (sender, Vec::new(), 0);
+        let (sender, mut batch, mut bytes, mut sent) = (sender, Vec::new(), 0, 0);
         name_runs(&mut |run| {
-            batch.push(run);
-            if batch.len() == BATCH {
+            if batch.len() == BATCH || bytes >= BATCH_BYTES {
                 let _ = sender.send((sent, std::mem::take(&mut batch)));
-                sent += 1;
+                (bytes, sent) = (0, sent + 1);
                 if sent < *CORES {
                     // If no thread can be had, this one does that work too.
                     let _ = std::thread::Builder::new().spawn_scoped(scope, drain);
                 }
             }
+            bytes += run.1 * run.2;
+            batch.push(run);
         });
         let _ = sender.send((sent, batch));
         drop(sender);
@@ -89,7 +99,11 @@ pub(crate) fn digests_while(
     hashed.into_values().flatten().collect()
 }
 
-fn digest_of((address, size, count, step): Elements, gathered: &mut Vec<u8>) -> u64 {
+fn digest_of(
+    (address, size, count, step): Elements,
+    hash: fn(&[u8]) -> u64,
+    gathered: &mut Vec<u8>,
+) -> u64 {
     if count == 0 {
         return 0;
     }
@@ -98,15 +112,13 @@ fn digest_of((address, size, count, step): Elements, gathered: &mut Vec<u8>) -> 
     // the call. A write by another thread can only change the digest.
     let memory: &[u8] =
         unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(address), len) };
-    let bytes = match (step, size) {
+    hash(match (step, size) {
         (1, _) => memory,
         (_, 1) => gather::<1>(memory, step, gathered),
         (_, 2) => gather::<2>(memory, step, gathered),
         (_, 4) => gather::<4>(memory, step, gathered),
         _ => gather::<8>(memory, step, gathered),
-    };
-    let [a, b, c, d, e, f, g, h, ..] = *Digest::of(bytes).as_bytes();
-    u64::from_le_bytes([a, b, c, d, e, f, g, h])
+    })
 }
 
 /// With the size a constant, the reads overlap, which hides most of their cache misses.

@@ -14,6 +14,7 @@ use pyo3::exceptions::{
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use twox_hash::XxHash3_64;
 
 use crate::fingerprints::{Elements, digests_while, samples};
 
@@ -44,7 +45,8 @@ impl Signatures {
     #[new]
     fn new<'py>(model: &Bound<'py, PyAny>, rules: Rules<'py>) -> PyResult<Self> {
         let mut found = Found::default();
-        let digests = digests_while(model.py(), |add_run| {
+        // Signatures are never stored, so they can use a faster hash than fingerprints do.
+        let digests = digests_while(model.py(), XxHash3_64::oneshot, |add_run| {
             let found = &mut found;
             Scan {
                 rules,
