@@ -96,7 +96,7 @@ def quantize(monkeypatch, root):
     def run(stop_at=None, gpu=None, **config):
         settings = SimpleNamespace(offload_to_disk=True, offload_to_disk_path=str(root))
         gpu = {"name": "H100", "uuid": "a", "serial": "1"} | (gpu or {})
-        model = SimpleNamespace(quantize_config=settings, gpu=gpu, ran=[])
+        model = SimpleNamespace(model=torch.nn.Module(), quantize_config=settings, gpu=gpu, ran=[])
         plan = LoopPlan(tuple(LoopStep("layer", i, f"layers.{i}") for i in range(4)))
         with gptq_checkpoint.checkpoint_session(CheckpointConfig(**config), model) as extension:
             extensions = LoopExtensions([extension])

@@ -49,18 +49,18 @@ class Adapter:
         return self._inner.capture()
 
     def restore(self, state: Any, artifacts: dict[str, stepkeep.Stored]) -> None:
-        paths = self._as_paths(artifacts)
+        paths, modules = self._as_paths(artifacts), {}
 
         def empty_module(spec: Any, *, name: str, **keywords: Any) -> Any:
             module = self._host.restore_packed_module(spec, name=name, **keywords)
             _take_float_types(module, paths[name])
+            modules[name] = module
             return module
 
         with mock.patch(f"{CHECKPOINTS}.restore_packed_module", empty_module):
             self._inner.restore(state, paths)
         # As a straight run leaves them, so that the script can call the model before it saves.
-        for name in paths:
-            module = self._inner.model.model.get_submodule(name)
+        for name, module in modules.items():
             if any(buffer.is_meta for buffer in module.buffers()):
                 folder = str(self._inner.offload / name)
                 self._host.disk_offload(module, folder, "cpu", offload_buffers=True)
