@@ -315,8 +315,10 @@ def test_ranks_resume_together_and_store_the_weights_once(case, models, root, ou
     for rank in (ended := ranks(root, out)):
         assert (rank.code, rank.reached.count("layer")) == (0, 0), ended
     assert_same_model(out, tmp_path / "stock")
-    # Each rank keeps its activations of the last step but one. AutoRound has two sets of them.
-    assert stored_bytes(root / "rank-1") < (15 if case == "autoround" else 10) * WEIGHT_BYTES
+    assert all(name.startswith("schemes/") for name in stepkeep.load(root / "rank-1").artifacts)
+    # Each rank keeps its activations of two steps. AutoRound has a second set of them, which is
+    # float32 on a CPU that lacks bfloat16.
+    assert stored_bytes(root / "rank-1") < (17 if case == "autoround" else 10) * WEIGHT_BYTES
     if case == "gptq":
         assert stored_bytes(root / "rank-0") > 21 * WEIGHT_BYTES
 
