@@ -150,6 +150,13 @@ impl Error {
         }
     }
 
+    /// Whether this is an [`Error::Storage`] because the mirror was away, or throttled its
+    /// requests, for longer than the call would wait. Nothing is wrong with the job, so a later
+    /// attempt may succeed as it is.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Storage { cause, .. } if Outage::caused(cause))
+    }
+
     pub(crate) fn aborted(action: &str) -> Self {
         Self::system(action, interruption())
     }
@@ -164,7 +171,10 @@ impl Error {
     pub(crate) fn duplicate(&self) -> Self {
         match self {
             Self::Storage { action, cause } => {
-                let described = || io::Error::new(cause.kind(), cause.to_string());
+                let described = || match self.is_outage() {
+                    true => Outage::error(cause.kind(), cause.to_string()),
+                    false => io::Error::new(cause.kind(), cause.to_string()),
+                };
                 let code = cause.raw_os_error();
                 Self::system(
                     action.clone(),
@@ -218,6 +228,21 @@ pub(crate) type AbortCheck<'a> = &'a (dyn Fn() -> Result<()> + Sync);
 /// The cause of a call that was cut short on purpose.
 pub(crate) fn interruption() -> io::Error {
     io::Error::new(io::ErrorKind::Interrupted, "the run was aborted")
+}
+
+/// Marks the failure of a server that is away or overloaded, which waiting may mend.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct Outage(String);
+
+impl Outage {
+    pub(crate) fn error(kind: io::ErrorKind, message: impl Into<String>) -> io::Error {
+        io::Error::new(kind, Self(message.into()))
+    }
+
+    pub(crate) fn caused(error: &io::Error) -> bool {
+        error.get_ref().is_some_and(|inner| inner.is::<Self>())
+    }
 }
 
 /// An error's message, followed by those of its sources that it does not include already.

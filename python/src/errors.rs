@@ -36,6 +36,7 @@ fn exception(py: Python, error: Error) -> PyResult<PyErr> {
         return Ok(theirs.clone_ref(py));
     }
     let message = error.to_string();
+    let is_outage = error.is_outage();
     let plain = |name| class(py, name)?.call1((&message,));
     let exception = match error {
         Error::Busy { pid, .. } => class(py, "Busy")?.call1((message, pid))?,
@@ -46,7 +47,9 @@ fn exception(py: Python, error: Error) -> PyResult<PyErr> {
             class(py, "Mismatch")?.call1((message, differences.collect::<Vec<_>>()))?
         }
         Error::Storage { cause, .. } => {
-            class(py, "StorageError")?.call1((cause.raw_os_error(), message))?
+            let exception = class(py, "StorageError")?.call1((cause.raw_os_error(), message))?;
+            exception.setattr("is_outage", is_outage)?;
+            exception
         }
         Error::Rank { rank, .. } => class(py, "RankFailed")?.call1((message, rank))?,
         Error::Exists { .. } => plain("Exists")?,

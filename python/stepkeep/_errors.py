@@ -76,7 +76,12 @@ class RankFailed(Error):
 
 
 class StorageError(Error, OSError):
-    """The operating system or the mirror refused a call. It may succeed later."""
+    """The operating system or the mirror refused a call. It may succeed later.
+
+    `is_outage` says that the mirror was away, or throttled, for longer than the call would wait.
+    """
+
+    is_outage = False
 
     def __str__(self) -> str:
         return self.strerror or super().__str__()
