@@ -35,6 +35,7 @@ pub mod state;
 mod store;
 mod sync;
 pub mod testing;
+mod units;
 pub mod usage;
 mod watch;
 mod wire;
@@ -54,7 +55,7 @@ pub use bytes::Bytes;
 pub use checkpoint::{
     Adapter, Artifact, Artifacts, Capture, Checkpoint, CheckpointHandle, Config, Deadline, Group,
     Handover, Identity, Interval, OnCommitError, Resume, Snapshot, Stats, Stored, fingerprint,
-    load, parse_duration,
+    load,
 };
 pub use error::{Damage, Difference, Error, Result};
 pub use looper::{
@@ -63,3 +64,4 @@ pub use looper::{
 };
 pub use state::{DType, Tensor, Value};
 pub use store::Digest;
+pub use units::{parse_duration, parse_size};

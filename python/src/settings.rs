@@ -25,7 +25,7 @@ struct Keywords {
     keep_last: usize,
     keep_every: Option<usize>,
     background: bool,
-    staging_bytes: Option<usize>,
+    staging_bytes: Option<String>,
     devices: Option<Vec<(String, Vec<String>)>>,
     device_check: String,
     allow_changes: Vec<String>,
@@ -81,8 +81,8 @@ impl Keywords {
         if let Some(steps) = self.keep_every {
             config = config.keep_every(steps);
         }
-        if let Some(bytes) = self.staging_bytes {
-            config = config.staging_bytes(bytes);
+        if let Some(size) = self.staging_bytes {
+            config = config.staging_bytes(stepkeep::parse_size(&size)?);
         }
         let devices = self.devices.map(topology).transpose()?;
         Ok(Settings { config, devices })

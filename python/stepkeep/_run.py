@@ -38,11 +38,12 @@ class Run:
         identity: All that must be the same for a resume: settings, fingerprints, versions.
         adapter: Saves the job in place of `state`, `artifacts` and `track`.
         resume: `"auto"`, `"required"` or `"never"`.
-        interval: `"step:N"`, `"layer:N"` or `"time:10m"`. A stop and the last step always commit.
+        interval: A count of steps, or a time like `"10m"`. A stop and the last step always commit.
         keep_last: How many of the newest generations stay; at least 2.
         keep_every: Also commits and keeps every Nth cursor.
         background: Whether the loop goes on as soon as a commit's data is copied.
-        staging_bytes: The most memory for such copies; by default a quarter of what is free.
+        staging_bytes: The most memory for such copies, like `"4GB"`. By default, a quarter of
+            what is free.
         devices: The devices by role, such as `{"quantize": ["cuda:0"]}`. By default the visible
             GPUs are recorded once torch has initialised CUDA.
         device_check: `"strict"`, or `"same-model"` to accept other cards of the same model.
@@ -73,11 +74,11 @@ class Run:
         *,
         adapter: Adapter | None = None,
         resume: str = "auto",
-        interval: str = "step:1",
+        interval: str | int | timedelta = "step:1",
         keep_last: int = 2,
         keep_every: int | None = None,
         background: bool = True,
-        staging_bytes: int | None = None,
+        staging_bytes: int | str | None = None,
         devices: Mapping[str, Iterable[object]] | None = None,
         device_check: str = "strict",
         allow_changes: Iterable[str] = (),

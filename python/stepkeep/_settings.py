@@ -1,5 +1,6 @@
 """A run's keywords, checked for type. The library checks their values."""
 
+import operator
 import os
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
@@ -26,17 +27,20 @@ def of_type(what: str, value: Any, kind: type) -> Any:
 
 
 def settings(root: str, **keywords: Any) -> _native.Settings:
-    for name in ("resume", "interval", "device_check", "on_commit_error"):
+    for name in ("resume", "device_check", "on_commit_error"):
         of_type(name, keywords[name], str)
     for name in ("background", "check_finite", "watch"):
         of_type(name, keywords[name], bool)
     if not isinstance(keywords["mirror"], str | None):
         raise Invalid('mirror must be a str like "s3://bucket/prefix"')
+    keywords["interval"] = _interval(keywords["interval"])
+    if not isinstance(keywords["staging_bytes"], str | None):
+        keywords["staging_bytes"] = str(whole_number("staging_bytes", keywords["staging_bytes"]))
     keywords["deadline"] = _deadline(keywords["deadline"])
     for name in ("deadline_margin", "stall_after", "mirror_wait"):
         if keywords[name] is not None:
             keywords[name] = duration_of(name, keywords[name])
-    for name in ("keep_last", "keep_every", "staging_bytes"):
+    for name in ("keep_last", "keep_every"):
         if name == "keep_last" or keywords[name] is not None:
             keywords[name] = whole_number(name, keywords[name])
     paths = _several(keywords["allow_changes"])
@@ -48,6 +52,18 @@ def settings(root: str, **keywords: Any) -> _native.Settings:
             for role, pool in pools
         ]
     return _native.Settings(keywords | {"root": root})
+
+
+def _interval(interval: Any) -> str:
+    if isinstance(interval, str):
+        return interval
+    if isinstance(interval, timedelta):
+        return f"time:{interval // timedelta(microseconds=1)}us"
+    if isinstance(interval, bool) or not hasattr(interval, "__index__"):
+        raise Invalid(
+            f'interval must be a count of steps, a timedelta or text like "10m", not {interval!r}'
+        )
+    return str(operator.index(interval))
 
 
 def _deadline(deadline: Any) -> str:

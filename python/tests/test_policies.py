@@ -3,7 +3,7 @@
 import contextlib
 import resource
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 import stepkeep
@@ -21,6 +21,8 @@ PAST = [
     {"deadline": "0s"},
     {"deadline": time.time() - 5},
     {"deadline": datetime.now()},
+    {"deadline": datetime.now(timezone(timedelta(hours=9))).isoformat()},
+    {"deadline": "1-00:00:00", "deadline_margin": "24:00:00"},
     {"deadline": timedelta(hours=1), "deadline_margin": "1H"},
     {"deadline": datetime.now(UTC) + timedelta(hours=5), "deadline_margin": 5 * 3600},
 ]
@@ -33,6 +35,19 @@ def test_deadline_that_has_passed_stops_after_one_step(root, keywords):
     assert (stop.value.cursor, stop.value.reason) == (1, "deadline")
     skip_all(root, deadline="10 h", interval="time:10m")
     assert stepkeep.load(root).finished
+
+
+@pytest.mark.parametrize(
+    "interval, cursors", [(2, [3, 2]), ("2", [3, 2]), ("04:00:00", [3]), (timedelta(hours=4), [3])]
+)
+def test_interval_is_a_count_or_a_duration(root, command, interval, cursors):
+    skip_all(root, interval=interval, keep_last=9, staging_bytes="4GiB")
+    assert [kept["cursor"] for kept in command("status", root)["generations"]] == cursors
+
+
+def test_ambiguous_size_is_refused_with_both_readings(root):
+    with pytest.raises(stepkeep.Invalid, match=r"`4GB`.*`4GiB`"):
+        skip_all(root, staging_bytes="4G")
 
 
 def test_slurms_end_time_counts_unless_the_deadline_is_none(root, monkeypatch):

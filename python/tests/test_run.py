@@ -245,8 +245,8 @@ def test_each_refusal_has_its_exception(root, tmp_path):
 
 
 BAD = {
-    "not an interval": {"interval": "5"},
-    "interval must be a str": {"interval": 5},
+    "not an interval": {"interval": "5.5"},
+    "interval must be a count of steps": {"interval": 0.5},
     "not a resume policy": {"resume": "yes"},
     "keep_last is 1": {"keep_last": 1},
     "keep_every must be a whole number": {"keep_every": -1},

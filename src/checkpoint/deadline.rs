@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
-use super::options::parse_duration;
+use crate::units::{ambiguity, parse_duration, parse_time};
 use crate::{Error, Result, events};
 
 /// Slurm checks time limits about twice a minute, and other clocks than its own may be off.
@@ -14,8 +14,8 @@ const SLURM_END: &str = "SLURM_JOB_END_TIME";
 /// When an attempt must have ended. The run commits and stops at the last boundary after which
 /// another step and its commit would not fit. Every attempt runs at least one step.
 ///
-/// As text it is `auto`, `none`, a duration such as `3h50m`, or a UTC time such as
-/// `2030-01-31T18:00:00Z`.
+/// As text it is `auto`, `none`, a duration such as `3h50m` or `1-12:00:00`, or a time with its
+/// zone, such as `2030-01-31T18:00:00Z` or `2030-01-31T18:00:00+01:00`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Deadline {
@@ -68,17 +68,18 @@ impl FromStr for Deadline {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let upper = text.trim().to_uppercase();
-        let parsed = match &*upper {
+        let parsed = match &*text.trim().to_uppercase() {
             "AUTO" => Some(Self::Auto),
-            "NONE" => Some(Self::None),
-            _ if upper.ends_with('Z') => humantime::parse_rfc3339_weak(&upper).ok().map(Self::At),
-            _ => parse_duration(text).ok().map(Self::After),
+            // The last two are how Slurm writes a job without a limit.
+            "NONE" | "UNLIMITED" | "INFINITE" => Some(Self::None),
+            _ => (parse_time(text).map(Self::At)).or(parse_duration(text).ok().map(Self::After)),
         };
         parsed.ok_or_else(|| {
+            let why = ambiguity(text).map_or(String::new(), |why| format!(": {why}"));
             Error::invalid(format!(
-                "{text:?} is not a deadline; use `auto`, `none`, a duration like `3h50m`, or a \
-                 UTC time like `2030-01-31T18:00:00Z`"
+                "{text:?} is not a deadline{why}; use `auto`, `none`, a duration like `3h50m` or \
+                 `1-12:00:00`, a UTC time like `2030-01-31T18:00:00Z`, or a time with an offset \
+                 like `2030-01-31T18:00:00+01:00`"
             ))
         })
     }

@@ -40,7 +40,7 @@ pub use fingerprint::fingerprint;
 pub use group::Group;
 pub use handle::{CheckpointHandle, Stats};
 pub use identity::Identity;
-pub use options::{Interval, OnCommitError, Resume, parse_duration};
+pub use options::{Interval, OnCommitError, Resume};
 pub(crate) use prepare::name_steps;
 pub use snapshot::{Snapshot, load};
 pub use stored::{Artifacts, Stored};

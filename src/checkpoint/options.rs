@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::units::{ambiguity, parse_duration};
 use crate::{Error, Result};
 
 /// What to do with what a root already holds. A root that is damaged or belongs to another job
@@ -72,18 +73,9 @@ impl FromStr for OnCommitError {
     }
 }
 
-/// Parses a duration such as `10m`, `10 min` or `1h30m`, in any letter case.
-pub fn parse_duration(text: &str) -> Result<Duration> {
-    // In lower case, because `M` would be months.
-    humantime::parse_duration(text.to_lowercase().trim()).map_err(|_| {
-        Error::invalid(format!(
-            "{text:?} is not a duration; use forms like `90s`, `10m`, `10 min` or `1h30m`"
-        ))
-    })
-}
-
-/// How often to commit: `"step:N"`, `"layer:N"`, which is the same, or `"time:10m"`. The last
-/// step and a stop always commit. The default is every step.
+/// How often to commit: every N steps (`"N"`, `"step:N"` or `"layer:N"`), or after a
+/// [duration](parse_duration) (`"10m"`, `"time:10m"` or `"04:00:00"`). The last step and a stop
+/// always commit. The default is every step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Interval(Every);
 
@@ -123,20 +115,28 @@ impl FromStr for Interval {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let (unit, amount) = text.split_once(':').unwrap_or(("time", text));
-        let every = match &*unit.trim().to_lowercase() {
+        let refuse = |why: &str| {
+            Error::invalid(format!(
+                "{text:?} is not an interval{why}; use `N`, `step:N` or `layer:N`, with N at least \
+                 1, or a time like `time:90s`, `time:10m` or `04:00:00`"
+            ))
+        };
+        let lower = text.trim().to_lowercase();
+        let (unit, amount) = match lower.split_once(':') {
+            Some((unit, amount)) if unit.starts_with(char::is_alphabetic) => (unit.trim(), amount),
+            _ if lower.parse::<usize>().is_ok() => ("step", &*lower),
+            _ => ("time", &*lower),
+        };
+        let every = match unit {
             "step" | "steps" | "layer" | "layers" => amount.trim().parse().ok().map(Every::Steps),
-            "time" => parse_duration(amount)
-                .ok()
-                .filter(|t| !t.is_zero())
+            "time" => (parse_duration(amount).ok())
+                .filter(|time| !time.is_zero())
                 .map(Every::Time),
             _ => None,
         };
-        every.map(Self).ok_or_else(|| {
-            Error::invalid(format!(
-                "{text:?} is not an interval; use `step:N` or `layer:N`, with N at least 1, or a \
-                 time like `time:90s`, `time:10m` or `time:1h30m`"
-            ))
+        every.map(Self).ok_or_else(|| match ambiguity(amount) {
+            Some(why) if unit == "time" => refuse(&format!(": {why}")),
+            _ => refuse(""),
         })
     }
 }

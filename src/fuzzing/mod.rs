@@ -137,6 +137,7 @@ pub const OPTIONS: Target = Target {
             | text.parse::<OnCommitError>().is_ok()
             | text.parse::<Deadline>().is_ok()
             | parse_duration(&text).is_ok()
+            | crate::parse_size(&text).is_ok()
     },
 };
 

@@ -56,8 +56,8 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
 
-    /// How often to save: layer:N, or a time such as time:10m
-    #[arg(long, value_name = "layer:N", default_value = "layer:1")]
+    /// How often to save: every N layers, or after a time such as 10m or 04:00:00
+    #[arg(long, value_name = "N|TIME", default_value = "layer:1")]
     pub interval: Interval,
 
     /// Whether to carry on from a checkpoint: auto, required or never
