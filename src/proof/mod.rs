@@ -6,6 +6,7 @@ mod crashes;
 mod damage;
 mod explorer;
 mod failures;
+mod hosts;
 mod mutations;
 mod script;
 mod signature;

@@ -95,6 +95,14 @@ impl Disk for Abortable<Arc<dyn Disk>> {
         self.inner.rename(from, to)
     }
 
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.inner.link(from, to)
+    }
+
+    fn revalidate(&self, path: &Path) -> io::Result<()> {
+        self.inner.revalidate(path)
+    }
+
     fn remove_file(&self, path: &Path) -> io::Result<()> {
         self.inner.remove_file(path)
     }

@@ -25,6 +25,11 @@ pub(crate) trait Disk: Send + Sync {
     fn resolve(&self, path: &Path) -> io::Result<PathBuf>;
     /// Replaces `to` atomically. Both parents must exist: the fence rests on that.
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
+    /// Gives a file a second name, which must be new.
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()>;
+    /// Asks this host to drop what it has cached of a file's name and size, so that the next call
+    /// sees what other hosts have done. It fails if the folder is gone.
+    fn revalidate(&self, path: &Path) -> io::Result<()>;
     /// Removes a file or a symbolic link.
     fn remove_file(&self, path: &Path) -> io::Result<()>;
     /// Creates one directory. It fails if the directory exists or its parent does not.

@@ -14,6 +14,7 @@ use std::sync::{Mutex, MutexGuard, Once};
 
 use super::disk::{Lock, is_unsupported};
 use super::fork::ProcessLocal;
+use super::os_disk::is_local;
 use crate::sync::lock;
 
 /// Every lock file that this process has open.
@@ -38,7 +39,7 @@ pub(super) fn try_lock(path: &Path) -> io::Result<Lock> {
     let file = options.write(true).create(true).open(path)?;
     match fs2::FileExt::try_lock_exclusive(&file) {
         Ok(()) => {
-            let local = is_local(&file);
+            let local = is_local(path);
             let guard = Box::new(ProcessLocal::new(Held(file.as_raw_fd())));
             open.push(file);
             Ok(Lock::Won { guard, local })
@@ -77,24 +78,4 @@ extern "C" fn in_child() {
         // Closed, not unlocked: unlocking would release the parent's lock too.
         open.clear();
     }
-}
-
-/// Whether the file lies on a file system known to belong to this machine alone.
-#[cfg(target_os = "linux")]
-fn is_local(file: &File) -> bool {
-    use super::os_direct::{BTRFS, EXT, F2FS, OVERLAY, XFS};
-    const ZFS: u32 = 0x2fc1_2fc1;
-    const TMPFS: u32 = 0x0102_1994;
-    let local = [EXT, XFS, BTRFS, F2FS, ZFS, TMPFS, OVERLAY];
-    rustix::fs::fstatfs(file).is_ok_and(|fs| local.contains(&(fs.f_type as u32)))
-}
-
-#[cfg(target_os = "macos")]
-fn is_local(file: &File) -> bool {
-    rustix::fs::fstatfs(file).is_ok_and(|fs| fs.f_flags & libc::MNT_LOCAL as u32 != 0)
-}
-
-#[cfg(not(any(target_os = "linux", target_os = "macos")))]
-fn is_local(_: &File) -> bool {
-    false
 }

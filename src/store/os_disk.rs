@@ -46,10 +46,7 @@ impl Disk for OsDisk {
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn FileReader>> {
-        // Without `O_NONBLOCK`, a named pipe in a file's place would hang the open.
-        let mut options = OpenOptions::new();
-        let file = options.read(true).custom_flags(libc::O_NONBLOCK);
-        Ok(Box::new(file.open(path)?))
+        Ok(Box::new(open(path)?))
     }
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
@@ -80,6 +77,33 @@ impl Disk for OsDisk {
         fs::rename(from, to)
     }
 
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        fs::hard_link(from, to)
+    }
+
+    fn revalidate(&self, path: &Path) -> io::Result<()> {
+        /// More than a root or a writer's folder holds, and a bound on the cost in `objects/`.
+        const NAMES: usize = 1000;
+        let dir = path.parent().unwrap_or(path);
+        if is_local(dir) {
+            return Ok(());
+        }
+        // NFS checks a folder with the server when it is opened, and FUSE looks up again each name
+        // that a listing returns.
+        match fs::read_dir(dir) {
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {}
+            names => names?.take(NAMES).try_for_each(|name| name.map(drop))?,
+        }
+        // sshfs opens the newest file under the size of the last. The read reports any failure.
+        #[cfg(target_os = "linux")]
+        if let Ok(file) = open(path) {
+            use rustix::fs::{AtFlags, StatxFlags};
+            let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC;
+            let _ = rustix::fs::statx(&file, "", flags, StatxFlags::SIZE);
+        }
+        Ok(())
+    }
+
     fn remove_file(&self, path: &Path) -> io::Result<()> {
         fs::remove_file(path)
     }
@@ -103,6 +127,32 @@ impl Disk for OsDisk {
     fn free_space(&self, path: &Path) -> io::Result<u64> {
         fs2::available_space(path)
     }
+}
+
+/// Whether a path lies on a file system known to belong to this machine alone.
+#[cfg(target_os = "linux")]
+pub(super) fn is_local(path: &Path) -> bool {
+    use super::os_direct::{BTRFS, EXT, F2FS, OVERLAY, XFS};
+    const ZFS: u32 = 0x2fc1_2fc1;
+    const TMPFS: u32 = 0x0102_1994;
+    let local = [EXT, XFS, BTRFS, F2FS, ZFS, TMPFS, OVERLAY];
+    rustix::fs::statfs(path).is_ok_and(|fs| local.contains(&(fs.f_type as u32)))
+}
+
+#[cfg(target_os = "macos")]
+pub(super) fn is_local(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|fs| fs.f_flags & libc::MNT_LOCAL as u32 != 0)
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "macos")))]
+pub(super) fn is_local(_: &Path) -> bool {
+    false
+}
+
+fn open(path: &Path) -> io::Result<File> {
+    // Without `O_NONBLOCK`, a named pipe in a file's place would hang the open.
+    let mut options = OpenOptions::new();
+    options.read(true).custom_flags(libc::O_NONBLOCK).open(path)
 }
 
 fn create(path: &Path, mode: Create) -> io::Result<File> {

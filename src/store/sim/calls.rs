@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use super::cache::Caches;
 use super::machine::Direct;
 use super::process::SimProcess;
 use crate::store::disk::{
@@ -22,6 +23,8 @@ pub(crate) enum Op {
     Stat,
     List,
     Rename,
+    Link,
+    Revalidate,
     RemoveFile,
     CreateDir,
     RemoveDir,
@@ -32,7 +35,7 @@ pub(crate) enum Op {
 #[derive(Debug, Clone)]
 pub(crate) struct Call {
     pub(crate) op: Op,
-    /// For a rename, the target.
+    /// For a rename or a link, the target.
     pub(crate) path: PathBuf,
     /// The bytes to read or write.
     pub(crate) len: usize,
@@ -48,7 +51,7 @@ impl Call {
     pub(crate) fn changes(&self) -> bool {
         !matches!(
             self.op,
-            Op::Open | Op::Read | Op::Stat | Op::List | Op::Close
+            Op::Open | Op::Read | Op::Stat | Op::List | Op::Close | Op::Revalidate
         )
     }
 }
@@ -76,11 +79,16 @@ impl SimProcess {
         act: impl FnOnce(&dyn Disk, bool) -> io::Result<T>,
     ) -> io::Result<T> {
         let disk = self.machine().disk();
-        let code = match self.decide(&Call {
+        let call = Call {
             op,
             path: path.into(),
             len,
-        }) {
+        };
+        let fault = self.decide(&call);
+        if call.changes() {
+            self.forget(path);
+        }
+        let code = match fault {
             Fault::None => return act(disk, false),
             Fault::Skip => return Ok(skipped.expect("this call cannot be skipped")),
             Fault::Kill => return Err(io::Error::other("the process is dead")),
@@ -139,12 +147,17 @@ impl Disk for SimProcess {
     }
 
     fn open(&self, path: &Path) -> io::Result<Box<dyn FileReader>> {
-        let file = self.query(Op::Open, path, |disk| disk.open(path))?;
+        let file = self.query(Op::Open, path, |disk| match self.cached(path)? {
+            Some(file) => Ok(Box::new(file) as _),
+            None => disk.open(path),
+        })?;
         Ok(Box::new(Watched(self.clone(), path.into(), file)))
     }
 
     fn stat(&self, path: &Path) -> io::Result<Stat> {
-        self.query(Op::Stat, path, |disk| disk.stat(path))
+        self.query(Op::Stat, path, |disk| {
+            (self.cached(path)?).map_or_else(|| disk.stat(path), |file| Ok(file.stat()))
+        })
     }
 
     fn list(&self, dir: &Path) -> io::Result<Vec<(OsString, Kind)>> {
@@ -158,7 +171,25 @@ impl Disk for SimProcess {
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        self.change(Op::Rename, to, |disk| disk.rename(from, to))
+        self.change(Op::Rename, to, |disk| {
+            self.forget(from);
+            disk.rename(from, to)
+        })
+    }
+
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let caches = self.machine().state().caches;
+        self.change(Op::Link, to, |disk| match caches {
+            Some(Caches::WithoutLinks) => Err(io::Error::from_raw_os_error(libc::EPERM)),
+            _ => disk.link(from, to),
+        })
+    }
+
+    fn revalidate(&self, path: &Path) -> io::Result<()> {
+        self.change(Op::Revalidate, path, |_| {
+            self.forget(path);
+            Ok(())
+        })
     }
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {

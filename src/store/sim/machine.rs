@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::cache::{Caches, Entry};
 use super::memory_disk::{Loss, MemoryDisk};
 use super::process::SimProcess;
 use crate::store::disk::{Create, Disk, Kind};
@@ -23,6 +24,8 @@ pub(crate) enum Locks {
     Unsupported,
     /// It succeeds for everyone, as host-local locks do across hosts.
     ExcludeNobody,
+    /// It works across hosts, and stays taken when its holder is killed.
+    OutliveHost,
 }
 
 /// What becomes of direct I/O.
@@ -47,6 +50,9 @@ pub(super) struct State {
     pub(super) locks: Locks,
     pub(super) direct: Direct,
     pub(super) held: BTreeMap<PathBuf, u32>,
+    pub(super) caches: Option<Caches>,
+    /// By host and path.
+    pub(super) cached: BTreeMap<(&'static str, PathBuf), Entry>,
     pub(super) now: Duration,
     pub(super) shortest_sleep: Duration,
     pub(super) wall_ms: u64,
@@ -74,6 +80,8 @@ impl Machine {
             locks,
             direct: Direct::Absent,
             held: BTreeMap::new(),
+            caches: None,
+            cached: BTreeMap::new(),
             now: Duration::ZERO,
             shortest_sleep: Duration::ZERO,
             wall_ms: 1_800_000_000_000,
@@ -109,6 +117,12 @@ impl Machine {
 
     pub(crate) fn with_direct(self, direct: Direct) -> Self {
         self.state().direct = direct;
+        self
+    }
+
+    /// Makes the disk a shared one, of which each host keeps a cache.
+    pub(crate) fn with_caches(self, caches: Caches) -> Self {
+        self.state().caches = Some(caches);
         self
     }
 

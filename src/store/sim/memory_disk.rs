@@ -317,6 +317,21 @@ impl Disk for MemoryDisk {
         Ok(())
     }
 
+    fn link(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let mut nodes = lock(&self.0);
+        let node = nodes.find(from)?;
+        let (parent, name, None) = nodes.slot(to)? else {
+            return errno(libc::EEXIST);
+        };
+        nodes.link(parent, name, Some(node));
+        Ok(())
+    }
+
+    /// Caches belong to hosts, which the machine keeps.
+    fn revalidate(&self, _: &Path) -> io::Result<()> {
+        Ok(())
+    }
+
     fn remove_file(&self, path: &Path) -> io::Result<()> {
         let mut nodes = lock(&self.0);
         if nodes.names(nodes.find(path)?).is_ok() {

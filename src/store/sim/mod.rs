@@ -5,6 +5,7 @@
 #![allow(clippy::expect_used, clippy::unwrap_used)]
 
 mod allocations;
+mod cache;
 mod calls;
 mod machine;
 mod memory_disk;
@@ -14,6 +15,7 @@ mod tests;
 mod turns;
 
 pub(crate) use allocations::largest_allocation;
+pub(crate) use cache::Caches;
 pub(crate) use calls::{Call, Fault, Op};
 pub(crate) use machine::{Direct, Locks, Machine};
 pub(crate) use memory_disk::Loss;

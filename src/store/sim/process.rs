@@ -24,7 +24,7 @@ thread_local! {
 pub(crate) struct SimProcess {
     machine: Machine,
     pub(crate) pid: u32,
-    host: &'static str,
+    pub(super) host: &'static str,
     threads: bool,
     hook: Arc<Mutex<Option<Hook>>>,
     /// The folders that it created.
@@ -95,11 +95,13 @@ impl SimProcess {
         *lock(&self.hook) = None;
     }
 
-    /// No later call of this process has any effect, and its locks are free.
+    /// No later call of this process has any effect. Its locks are free, unless they outlive it.
     pub(crate) fn kill(&self) {
         let mut state = self.machine.state();
         state.dead.insert(self.pid);
-        state.held.retain(|_, holder| *holder != self.pid);
+        if state.locks != Locks::OutliveHost {
+            state.held.retain(|_, holder| *holder != self.pid);
+        }
     }
 
     pub(crate) fn is_dead(&self) -> bool {
@@ -135,12 +137,17 @@ impl SimProcess {
                 guard: Box::new(()),
                 local: false,
             },
-            Locks::Local if state.held.contains_key(path) => Lock::Taken,
-            Locks::Local => {
+            _ if state.held.contains_key(path) => Lock::Taken,
+            locks => {
                 state.held.insert(path.into(), self.pid);
                 let (pid, path) = (self.pid, path.to_owned());
-                let guard = self.on_drop(move |s| s.held.retain(|p, h| (p, *h) != (&path, pid)));
-                Lock::Won { guard, local: true }
+                let guard = self.on_drop(move |state| {
+                    if !state.dead.contains(&pid) {
+                        state.held.retain(|p, h| (p, *h) != (&path, pid));
+                    }
+                });
+                let local = locks == Locks::Local;
+                Lock::Won { guard, local }
             }
         }
     }
