@@ -157,6 +157,11 @@ impl Error {
         matches!(self, Self::Storage { cause, .. } if Outage::caused(cause))
     }
 
+    pub(crate) fn is_out_of_space(&self) -> bool {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        matches!(self, Self::Storage { cause, .. } if matches!(cause.kind(), StorageFull | QuotaExceeded))
+    }
+
     pub(crate) fn aborted(action: &str) -> Self {
         Self::system(action, interruption())
     }

@@ -13,7 +13,7 @@ use super::stored::Artifacts;
 use crate::events::{self, Event};
 use crate::looper::Plan;
 use crate::state;
-use crate::store::{Found, Whole};
+use crate::store::{Found, Strangers, Whole};
 use crate::{Damage, Difference, Error, Result};
 
 /// Where an attempt starts.
@@ -51,10 +51,14 @@ pub(super) fn prepare<A: Adapter + ?Sized>(
     let job = job.and_then(|job| Ok((job.encode()?, job)));
     let ((job_bytes, job), lengths) =
         (links.party.report("the plan", job, |_| plan.len())).map_err(rejected)?;
-    let begin = |party: &mut Party| {
+    let begin = |party: &mut Party, cursor: u64| {
         let begun = publisher.core().writer.begin(job_bytes);
         party.confirm("the start", begun)?;
-        publisher.handle.shelf().remove_old_scratch();
+        let strangers = match cursor < plan.len() as u64 {
+            true => Strangers::Remove,
+            false => Strangers::Keep,
+        };
+        publisher.handle.shelf().remove_old_scratch(strangers);
         Ok(())
     };
     if let Some(rank) = lengths.iter().position(|steps| *steps != plan.len()) {
@@ -79,7 +83,7 @@ pub(super) fn prepare<A: Adapter + ?Sized>(
         if config.resume == Resume::Required {
             return Err(rejected(nothing_to_resume(config)));
         }
-        begin(&mut links.party).map_err(rejected)?;
+        begin(&mut links.party, 0).map_err(rejected)?;
         return Ok(Prepared {
             cursor: 0,
             changed: Vec::new(),
@@ -108,7 +112,7 @@ pub(super) fn prepare<A: Adapter + ?Sized>(
     let restored = links
         .party
         .confirm("the restore", restored)
-        .and_then(|()| begin(&mut links.party));
+        .and_then(|()| begin(&mut links.party, cursor));
     restored.inspect_err(|e| record(Event::failure("checkpoint_restore_failed", cursor, e)))?;
     let message = format!("resumed after {cursor} of {} steps", plan.len());
     record(

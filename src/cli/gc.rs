@@ -37,6 +37,15 @@ pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
                 ],
             }),
         );
+        for kept in &gc.kept {
+            out.line(format!(
+                "kept {} in {}: pid {} on {} may still be using it. Once that has ended, remove the folder.",
+                size(kept.bytes),
+                kept.path,
+                kept.pid,
+                kept.host.escape_debug()
+            ));
+        }
     })?;
     Ok(Code::fine_if(gc.objects.is_some()))
 }

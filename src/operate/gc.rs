@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::root_at;
 use crate::Result;
-use crate::store::{Amount, History, Writer};
+use crate::store::{Amount, History};
 
 /// What [`gc`] freed, or would.
 #[derive(Debug, Clone, Serialize)]
@@ -17,12 +17,28 @@ pub struct Gc {
     pub objects: Option<Freed>,
     /// The temporary files of dead writers.
     pub work: Freed,
-    /// The scratch space of runs that are not known to be alive.
+    /// The scratch space of processes that have ended.
     pub scratch: Freed,
     /// The size of all these.
     pub bytes: u64,
     /// Whether all was left in place.
     pub dry_run: bool,
+    /// The scratch space that stays, because its process may still be using it.
+    pub kept: Vec<KeptScratch>,
+}
+
+/// The scratch folder of a process that is alive, or that ran elsewhere and was not seen to exit.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct KeptScratch {
+    /// The folder's path. It can be removed by hand once the process has ended.
+    pub path: String,
+    /// The host of the process.
+    pub host: String,
+    /// Its id there.
+    pub pid: u32,
+    /// The folder's size.
+    pub bytes: u64,
 }
 
 /// Some files.
@@ -35,7 +51,8 @@ pub struct Freed {
     pub bytes: u64,
 }
 
-/// Removes a root's leftovers, and no generation. With `dry_run` it only measures them.
+/// Removes a root's leftovers, and no generation, also on a full disk. With `dry_run` it only
+/// measures them.
 pub fn gc(root: impl AsRef<Path>, dry_run: bool) -> Result<Gc> {
     let root = root_at(root.as_ref())?;
     let leftovers = || History::open_existing(root.clone())?.leftovers();
@@ -46,7 +63,7 @@ pub fn gc(root: impl AsRef<Path>, dry_run: bool) -> Result<Gc> {
             .live
             .map_or(Ok(None), |holder| Err(holder.busy(&root)))?
     } else {
-        Writer::for_operator(&root)?.tidy()?;
+        root.collect_garbage()?;
         Some(leftovers()?)
     };
     let freed = |before: Amount, after: Option<Amount>| Freed {
@@ -68,7 +85,17 @@ pub fn gc(root: impl AsRef<Path>, dry_run: bool) -> Result<Gc> {
         .chain([&work, &scratch])
         .map(|freed| freed.bytes)
         .sum();
+    let kept = before
+        .in_use
+        .into_iter()
+        .map(|(path, owner, bytes)| KeptScratch {
+            path: path.display().to_string(),
+            host: owner.host,
+            pid: owner.pid,
+            bytes,
+        });
     Ok(Gc {
+        kept: kept.collect(),
         objects,
         work,
         scratch,

@@ -30,7 +30,7 @@ use std::path::Path;
 pub use copy::{Copied, CopyOptions};
 pub use diff::{Diff, diff};
 pub use export::{Export, ExportOptions, export};
-pub use gc::{Freed, Gc, gc};
+pub use gc::{Freed, Gc, KeptScratch, gc};
 pub use log::{Generation, Log, LoggedEvent, log};
 pub use pull::pull;
 pub use push::push;

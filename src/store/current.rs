@@ -1,10 +1,12 @@
 //! `CURRENT`: the list of retained generations, and the only commit point.
 
+use std::path::Path;
+
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::digest::ObjectRef;
-use super::disk::optional;
+use super::disk::FileReader;
 use super::envelope;
 use super::layout::{CURRENT, Format, Root, Unreadable};
 use crate::Result;
@@ -61,21 +63,21 @@ impl Current {
         Ok(current)
     }
 
-    /// The bytes of a root's `CURRENT`, if it has one.
-    pub(super) fn read_bytes(root: &Root) -> Result<Option<Vec<u8>>> {
-        let path = root.join(CURRENT);
-        let mut limit = FIRST_READ;
-        loop {
-            let bytes = optional(root.disk.read_prefix(&path, limit)).at("read", &path)?;
-            // More is read only while it is JSON so far: garbage at the end costs no memory.
-            let goes_on = bytes.as_ref().is_some_and(|bytes| {
-                bytes.len() as u64 == limit
-                    && serde_json::from_slice::<IgnoredAny>(bytes).is_err_and(|e| e.is_eof())
-            });
-            if !goes_on || limit == MAX_BYTES {
-                return Ok(bytes);
+    /// The bytes of a root's `CURRENT` under the name `path`, if it has one.
+    pub(super) fn read_bytes(root: &Root, path: &Path) -> Result<Option<Vec<u8>>> {
+        let read = |file: &dyn FileReader| {
+            let mut limit = FIRST_READ;
+            loop {
+                let bytes = file.prefix(limit)?;
+                // More is read only while it is JSON so far: garbage at the end costs no memory.
+                let goes_on = bytes.len() as u64 == limit
+                    && serde_json::from_slice::<IgnoredAny>(&bytes).is_err_and(|e| e.is_eof());
+                if !goes_on || limit == MAX_BYTES {
+                    return Ok(bytes);
+                }
+                limit = MAX_BYTES.min(limit * 4);
             }
-            limit = MAX_BYTES.min(limit * 4);
-        }
+        };
+        root.read_latest(path, read).at("read", &root.join(CURRENT))
     }
 }

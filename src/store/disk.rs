@@ -89,6 +89,12 @@ pub(crate) trait FileReader: Send {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()>;
     /// Makes the file's bytes durable, whoever wrote them.
     fn sync(&self) -> io::Result<()>;
+    /// The file's bytes, or the first `limit` of them.
+    fn prefix(&self, limit: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len()?.min(limit) as usize];
+        self.read_at(&mut bytes, 0)?;
+        Ok(bytes)
+    }
     /// When the file last changed in any way, as time since 1970, if that is known.
     fn changed_at(&self) -> Option<Duration> {
         None
@@ -121,10 +127,10 @@ pub(crate) struct Stat {
 
 /// The result of trying the file lock.
 pub(crate) enum Lock {
-    /// Won until `guard` is dropped. If `local`, every possible writer uses this kernel's locks.
-    Won { guard: Guard, local: bool },
-    /// Someone else holds it.
-    Taken,
+    /// Won until this is dropped. If `local`, every possible writer uses this kernel's locks.
+    Won { _guard: Guard, local: bool },
+    /// Someone else holds it. Unless `local`, that may be a host that has long been dead.
+    Taken { local: bool },
     /// This file system has no locks.
     Unsupported,
 }
@@ -153,13 +159,18 @@ pub(crate) fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// The same where absence need not be proved, since the answer only informs or guesses.
+pub(crate) fn unless_vanished<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if may_be_removed(&error) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
 impl dyn Disk + '_ {
     /// Reads a file, or its first `limit` bytes.
     pub(crate) fn read_prefix(&self, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
-        let file = self.open(path)?;
-        let mut bytes = vec![0; file.len()?.min(limit) as usize];
-        file.read_at(&mut bytes, 0)?;
-        Ok(bytes)
+        self.open(path)?.prefix(limit)
     }
 
     /// Writes `bytes` to a file, without syncing it.

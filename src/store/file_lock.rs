@@ -9,6 +9,7 @@ use std::cell::RefCell;
 use std::fs::{File, OpenOptions};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::{Mutex, MutexGuard, Once};
 
@@ -39,12 +40,15 @@ pub(super) fn try_lock(path: &Path) -> io::Result<Lock> {
     let file = options.write(true).create(true).open(path)?;
     match fs2::FileExt::try_lock_exclusive(&file) {
         Ok(()) => {
-            let local = is_local(path);
-            let guard = Box::new(ProcessLocal::new(Held(file.as_raw_fd())));
+            // A file that was replaced since we opened it keeps no one out.
+            let local = is_local(path) && std::fs::metadata(path)?.ino() == file.metadata()?.ino();
+            let _guard = Box::new(ProcessLocal::new(Held(file.as_raw_fd())));
             open.push(file);
-            Ok(Lock::Won { guard, local })
+            Ok(Lock::Won { _guard, local })
         }
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(Lock::Taken),
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(Lock::Taken {
+            local: is_local(path),
+        }),
         Err(error) if is_unsupported(&error) || error.raw_os_error() == Some(libc::ENOLCK) => {
             Ok(Lock::Unsupported)
         }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io;
+use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
@@ -26,6 +27,8 @@ pub(crate) trait Host: Send + Sync {
     /// This process.
     fn process(&self) -> Process;
     fn liveness(&self, process: &Process) -> Liveness;
+    /// Removes a file when this process exits, unless it is killed.
+    fn remove_at_exit(&self, path: &Path);
     /// Calls `tick` every `period`, off the caller's thread. No call follows the guard's drop.
     fn every(&self, period: Duration, tick: Box<dyn FnMut() + Send>) -> io::Result<Guard>;
     /// Runs `work` off the caller's thread.
@@ -139,6 +142,10 @@ impl Host for OsHost {
             None if test_kill_process(pid) == Err(rustix::io::Errno::SRCH) => Liveness::Gone,
             None => Liveness::Unknown,
         }
+    }
+
+    fn remove_at_exit(&self, path: &Path) {
+        super::at_exit::remove(path);
     }
 
     fn every(&self, period: Duration, mut tick: Box<dyn FnMut() + Send>) -> io::Result<Guard> {

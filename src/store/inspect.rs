@@ -1,27 +1,48 @@
 //! The first look at a folder, which changes nothing: is it ours, new, damaged or another tool's?
 
+use std::path::Path;
+
 use super::current::Current;
 use super::digest::Digest;
-use super::disk::{Kind, Stat, optional};
+use super::disk::{Kind, Stat, optional, unless_vanished};
 use super::layout::{CURRENT, JOURNAL, LOCK, OBJECTS, Root, SCRATCH, Unreadable, WORK, is_token};
+use super::workspace::Workspace;
 use super::{envelope, journal};
 use crate::error::IoContext;
 use crate::{Damage, Result};
 
 /// Returns the root's `CURRENT`, or `None` if a new root can be made here.
 pub(super) fn inspect(root: &Root) -> Result<Option<Current>> {
-    match optional(root.disk.stat(&root.path)).at("open the root", &root.path)? {
+    inspect_through(root, &root.join(CURRENT))
+}
+
+/// The same for a writer behind the fence, which must never take an older `CURRENT` from a cache.
+pub(super) fn inspect_as_writer(workspace: &Workspace) -> Result<Option<Current>> {
+    let root = &workspace.root;
+    let Some(link) = workspace.link_current()? else {
+        return inspect(root);
+    };
+    let current = inspect_through(root, &link);
+    // What cannot be removed now goes with the folder.
+    let _ = root.disk.remove_file(&link);
+    current
+}
+
+fn inspect_through(root: &Root, current: &Path) -> Result<Option<Current>> {
+    match (root.look_twice(&root.path, |path| root.disk.stat(path)))
+        .at("open the root", &root.path)?
+    {
         None => return Ok(None),
         Some(stat) if stat.kind != Kind::Dir => return Err(root.foreign("it is a file")),
         Some(_) => check_kinds(root)?,
     }
-    if let Some(current) = read_current(root)? {
+    if let Some(current) = read_current(root, current)? {
         return Ok(Some(current));
     }
     let traces = traces(root)?;
     // A writer may have made the root while we looked. It publishes `CURRENT` before it leaves
     // any trace, so a second read tells that from a lost `CURRENT`.
-    if let Some(current) = read_current(root)? {
+    if let Some(current) = read_current(root, &root.join(CURRENT))? {
         return Ok(Some(current));
     }
     match traces {
@@ -39,7 +60,7 @@ pub(super) fn inspect(root: &Root) -> Result<Option<Current>> {
 
 fn stat(root: &Root, name: &str) -> Result<Option<Stat>> {
     let path = root.join(name);
-    optional(root.disk.stat(&path)).at("look at", &path)
+    unless_vanished(root.disk.stat(&path)).at("look at", &path)
 }
 
 fn check_kinds(root: &Root) -> Result<()> {
@@ -53,13 +74,18 @@ fn check_kinds(root: &Root) -> Result<()> {
     Ok(())
 }
 
-fn read_current(root: &Root) -> Result<Option<Current>> {
-    let Some(bytes) = Current::read_bytes(root)? else {
-        return Ok(None);
-    };
-    let why = match Current::decode(&bytes) {
-        Ok(current) => return Ok(Some(current)),
-        Err(why) => why,
+fn read_current(root: &Root, path: &Path) -> Result<Option<Current>> {
+    let mut before = None;
+    let (bytes, why) = loop {
+        let Some(bytes) = Current::read_bytes(root, path)? else {
+            return Ok(None);
+        };
+        // A cache can cut a new file to the old one's size. Damage reads the same way twice.
+        match (Current::decode(&bytes), Some(Digest::of(&bytes))) {
+            (Ok(current), _) => return Ok(Some(current)),
+            (Err(why), again) if again == before => break (bytes, why),
+            (Err(_), first) => before = first,
+        }
     };
     // Either way it is refused. The guess only picks the message.
     let ours = matches!(why, Unreadable::Newer(_))
@@ -106,6 +132,6 @@ fn traces(root: &Root) -> Result<Traces> {
 
 fn journal_is_ours(root: &Root) -> Result<Option<bool>> {
     let path = root.join(JOURNAL);
-    let start = optional(root.disk.read_prefix(&path, 64)).at("read", &path)?;
+    let start = (root.read_latest(&path, |file| file.prefix(64))).at("read", &path)?;
     Ok(start.map(|start| start.starts_with(journal::OPENING)))
 }

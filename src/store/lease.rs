@@ -61,22 +61,35 @@ pub(super) struct Lease {
     // Fields drop in order: stop renewing, remove the folder, and only then unlock.
     _renewal: Guard,
     claim: Claim,
-    _lock: Option<Guard>,
+    _lock: Lock,
 }
 
 impl Lease {
     pub(super) fn acquire(root: &Root) -> Result<Self> {
-        let (lock, lock_is_proof) = take_lock(root)?;
+        let mut lock = take_lock(root)?;
         let work = root.join(WORK);
         root.disk.ensure_dir(&work).at("create", &work)?;
         for attempt in 1..=TRIES {
-            let dead = wait_for_verdicts(root, lock_is_proof)?;
-            if let Some(claim) = fence(root, &dead)? {
-                return Ok(Self {
-                    _renewal: renew(&claim.0)?,
-                    claim,
-                    _lock: lock,
-                });
+            let dead = wait_for_verdicts(root, matches!(lock, Lock::Won { local: true, .. }))?;
+            if matches!(lock, Lock::Taken { .. }) {
+                // Its holder may have ended meanwhile.
+                lock = take_lock(root)?;
+            }
+            let must_break = matches!(lock, Lock::Taken { local: true });
+            match fence(root, &dead, must_break) {
+                Ok(Some(claim)) => {
+                    return Ok(Self {
+                        _renewal: renew(&claim.0)?,
+                        claim,
+                        _lock: if must_break { break_lock(root)? } else { lock },
+                    });
+                }
+                Ok(None) => {}
+                // What the dead left may be what fills the disk.
+                Err(error) if error.is_out_of_space() && !dead.is_empty() && !must_break => {
+                    dead.iter().try_for_each(|folder| remove(root, folder))?;
+                }
+                Err(error) => return Err(error),
             }
             let random = root.host.random().at("open", &root.path)?;
             let longest = 20 * u128::from(attempt.min(50));
@@ -100,8 +113,9 @@ impl Drop for Claim {
         // A rename needs no free space, and spares the next writer its wait if the rest fails.
         let _ = root.disk.rename(&path.join(LEASE), &path.join(RELEASED));
         let removed = match root.disk.remove_tree(path) {
-            // An operator has just put a file there.
-            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => {
+            // An operator has just put a file there, or is reading one.
+            Err(error) if is_in_use(&error) => {
+                root.host.sleep(POLL);
                 root.disk.remove_tree(path)
             }
             other => other,
@@ -113,30 +127,46 @@ impl Drop for Claim {
     }
 }
 
-/// Returns the lock if there is one, and whether holding it shows that no one else writes.
-fn take_lock(root: &Root) -> Result<(Option<Guard>, bool)> {
-    let path = root.join(LOCK);
+/// Tries the lock. One that is taken is `Busy` only if its holder is known to be alive: a lock
+/// can outlive its host, so any other holder is judged by its heartbeat.
+fn take_lock(root: &Root) -> Result<Lock> {
     // A holder that has only just won the lock needs a moment to say who it is.
-    for _ in 0..10 {
-        match root.disk.lock(&path) {
-            Ok(Lock::Won { guard, local }) => return Ok((Some(guard), local)),
-            Ok(Lock::Unsupported) => return Ok((None, false)),
-            Ok(Lock::Taken) => {}
-            Err(cause) if is_read_only(&cause) => {
-                let action = format!("write to {}, which is read-only here", root.path.display());
-                return Err(Error::system(action, cause));
-            }
-            Err(cause) => return Err(cause).at("lock", &path),
-        }
+    let mut polls = 0..10;
+    loop {
+        let lock = try_lock(root)?;
+        let Lock::Taken { local } = lock else {
+            return Ok(lock);
+        };
         let holder = (root.token_folders(WORK)?.iter())
             .filter_map(|folder| Record::decode(&read_record(root, folder).ok()??))
-            .find(|record| root.host.liveness(&record.process) != Liveness::Gone);
-        if let Some(holder) = holder {
-            return Err(busy(root, Some(&holder.process)));
+            .map(|record| (root.host.liveness(&record.process), record.process))
+            .find(|(liveness, _)| *liveness != Liveness::Gone);
+        match holder {
+            Some((Liveness::Alive, holder)) => return Err(busy(root, Some(&holder))),
+            None if polls.next().is_some() => root.host.sleep(POLL),
+            None if local => return Err(busy(root, None)),
+            _ => return Ok(lock),
         }
-        root.host.sleep(POLL);
     }
-    Err(busy(root, None))
+}
+
+fn try_lock(root: &Root) -> Result<Lock> {
+    let path = root.join(LOCK);
+    match root.disk.lock(&path) {
+        Err(cause) if is_read_only(&cause) => {
+            let action = format!("write to {}, which is read-only here", root.path.display());
+            Err(Error::system(action, cause))
+        }
+        other => other.at("lock", &path),
+    }
+}
+
+/// Leaves a replaced holder's lock on a file that no one else will open. On a local file system
+/// the new holder needs a lock of its own, since whoever wins that takes it for dead.
+fn break_lock(root: &Root) -> Result<Lock> {
+    let path = root.join(LOCK);
+    optional(root.disk.remove_file(&path)).at("remove", &path)?;
+    try_lock(root)
 }
 
 fn is_read_only(error: &io::Error) -> bool {
@@ -153,7 +183,7 @@ pub(super) fn busy(root: &Root, holder: Option<&Process>) -> Error {
 }
 
 pub(super) fn read_record(root: &Root, folder: &Path) -> io::Result<Option<Vec<u8>>> {
-    optional(root.disk.read_prefix(&folder.join(LEASE), RECORD_BYTES))
+    root.read_latest(&folder.join(LEASE), |file| file.prefix(RECORD_BYTES))
 }
 
 /// Watches the folders in `work/` until all are dead, and returns them. A live one is `Busy`.
@@ -234,8 +264,12 @@ impl<'a> Watch<'a> {
 ///
 /// Each opener lists `work/` after making its own folder, so of two that race at least one sees
 /// the other and steps back.
-fn fence(root: &Root, dead: &[PathBuf]) -> Result<Option<Claim>> {
+fn fence(root: &Root, dead: &[PathBuf], must_break: bool) -> Result<Option<Claim>> {
     let claim = Claim(Workspace::create(root)?);
+    // With the silent holder's folder gone, the lock may be that of `Root::reclaim`, which has none.
+    if must_break && !root.token_folders(WORK)?.iter().any(|f| dead.contains(f)) {
+        return Ok(None);
+    }
     let process = root.host.process();
     match Record::new(process).write(&claim.0) {
         Err(error) => match claim.0.explain(error) {
@@ -255,11 +289,21 @@ fn remove(root: &Root, folder: &Path) -> Result<()> {
         // First, so that a writer that wakes to a missing file knows that it is fenced.
         let _ = root.disk.remove_file(&folder.join(LEASE));
         match root.disk.remove_tree(folder) {
-            Err(error) if error.kind() == io::ErrorKind::DirectoryNotEmpty => root.host.sleep(POLL),
+            Err(error) if is_in_use(&error) => root.host.sleep(POLL),
             done => return done.at("remove", folder),
         }
     }
     root.disk.remove_tree(folder).at("remove", folder)
+}
+
+/// Whether a removal may work a moment later. NFS keeps a removed file that is still open under
+/// a name like `.nfs0001`, and refuses to remove that with `EBUSY`.
+fn is_in_use(error: &io::Error) -> bool {
+    use io::ErrorKind::{DirectoryNotEmpty, ResourceBusy, StaleNetworkFileHandle};
+    matches!(
+        error.kind(),
+        DirectoryNotEmpty | ResourceBusy | StaleNetworkFileHandle
+    )
 }
 
 fn renew(workspace: &Arc<Workspace>) -> Result<Guard> {

@@ -1,14 +1,15 @@
 //! What a root takes on the disk, and how much of that no generation needs.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::digest::Digest;
-use super::disk::{Kind, optional};
+use super::disk::{Kind, optional, unless_vanished};
 use super::history::History;
+use super::host::Process;
 use super::layout::{CURRENT, JOURNAL, OBJECTS, Root, SCRATCH, WORK};
 use super::objects::split_damage;
-use super::scratch;
+use super::scratch::{self, Strangers};
 use crate::Result;
 use crate::error::IoContext;
 
@@ -31,6 +32,8 @@ pub(crate) struct Leftovers {
     pub(crate) objects: Option<Amount>,
     pub(crate) work: Amount,
     pub(crate) scratch: Amount,
+    /// The scratch folders of processes that may be alive, with the process and the folder's bytes.
+    pub(crate) in_use: Vec<(PathBuf, Process, u64)>,
 }
 
 impl Root {
@@ -58,14 +61,14 @@ impl Root {
     fn measure(&self, path: &Path, kind: Kind) -> Result<Amount> {
         Ok(match kind {
             Kind::Dir => {
-                let entries = optional(self.disk.list(path))
+                let entries = unless_vanished(self.disk.list(path))
                     .at("list", path)?
                     .unwrap_or_default();
                 sum(entries
                     .into_iter()
                     .map(|(name, kind)| self.measure(&path.join(name), kind)))?
             }
-            Kind::File => match optional(self.disk.stat(path)).at("look at", path)? {
+            Kind::File => match unless_vanished(self.disk.stat(path)).at("look at", path)? {
                 Some(stat) => Amount {
                     files: 1,
                     bytes: stat.len,
@@ -81,26 +84,36 @@ impl History {
     /// It is true only of a root that has no live writer.
     pub(crate) fn leftovers(&self) -> Result<Leftovers> {
         let root = &self.root;
-        let folders =
-            |all: Vec<std::path::PathBuf>| sum(all.iter().map(|f| root.measure(f, Kind::Dir)));
+        let (mut scratch, mut in_use) = (Amount::default(), Vec::new());
+        for (folder, owner) in scratch::folders(root, Strangers::Keep)? {
+            let amount = root.measure(&folder, Kind::Dir)?;
+            match owner {
+                Some(owner) => in_use.push((folder, owner, amount.bytes)),
+                None => scratch += amount,
+            }
+        }
+        let objects = |all: Vec<_>| {
+            sum(all
+                .into_iter()
+                .map(|d| root.measure(&root.object(d), Kind::File)))
+        };
+        let work = root.token_folders(WORK)?;
         Ok(Leftovers {
-            objects: split_damage(self.unreachable())?.ok(),
-            work: folders(root.token_folders(WORK)?)?,
-            scratch: folders(scratch::abandoned(root)?)?,
+            objects: split_damage(self.unreachable().and_then(objects))?.ok(),
+            work: sum(work.iter().map(|folder| root.measure(folder, Kind::Dir)))?,
+            scratch,
+            in_use,
         })
     }
 
-    fn unreachable(&self) -> Result<Amount> {
+    pub(super) fn unreachable(&self) -> Result<Vec<Digest>> {
         let mut reached = HashSet::new();
         for cursor in self.cursors() {
             reached.extend(self.outline(cursor)?.reach().map(|object| object.digest));
         }
-        let unreachable = self
-            .root
-            .objects()?
-            .into_iter()
-            .filter(|d| !reached.contains(d));
-        sum(unreachable.map(|digest| self.root.measure(&self.root.object(digest), Kind::File)))
+        let mut objects = self.root.objects()?;
+        objects.retain(|digest| !reached.contains(digest));
+        Ok(objects)
     }
 }
 

@@ -4,6 +4,7 @@
 //! the order in which they change.
 
 mod abort;
+mod at_exit;
 mod audit;
 mod batch;
 mod changes;
@@ -40,10 +41,12 @@ mod os_disk;
 mod pins;
 mod pulse;
 mod ranks;
+mod reclaim;
 mod retention;
 mod scratch;
 mod shelf;
 mod surgery;
+mod uncached;
 mod workspace;
 mod writer;
 
@@ -74,6 +77,7 @@ pub(crate) use objects::split_damage;
 pub(crate) use pins::Pinned;
 pub(crate) use ranks::{other_layout, rank_name, rank_of};
 pub(crate) use retention::Retention;
+pub(crate) use scratch::Strangers;
 pub(crate) use shelf::{Shelf, Sink, Uncommitted};
 pub(crate) use surgery::Candidate;
 pub(crate) use workspace::Workspace;

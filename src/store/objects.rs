@@ -4,9 +4,10 @@
 //! Any other failure may pass, and is [`Error::Storage`].
 
 use super::digest::{Digest, Location, ObjectRef};
-use super::disk::{FileReader, is_unsupported, optional};
+use super::disk::{FileReader, is_unsupported, may_be_removed, optional};
 use super::hashers;
 use super::layout::{Root, object_name};
+use super::uncached::{STALE_PAUSE, STALE_TRIES};
 use crate::buffer::Buffer;
 use crate::error::IoContext;
 use crate::{Damage, Error, Result};
@@ -30,7 +31,10 @@ impl Root {
 
     /// Reads a whole object, or an artifact in a pack.
     pub(super) fn read(&self, at: Location, settle: Settle) -> Result<Buffer> {
-        let file = self.open_object(at.object)?;
+        self.with_object(at.object, |file| self.read_from(file, at, settle))
+    }
+
+    fn read_from(&self, file: &dyn FileReader, at: Location, settle: Settle) -> Result<Buffer> {
         // The file's real length has vouched for this one.
         let mut bytes = Buffer::zeroed(at.content.len as usize)?;
         let path = self.object(at.object.digest);
@@ -38,17 +42,20 @@ impl Root {
         if hashers::digest(&[&bytes], &|| self.check_abort())? != at.content.digest {
             return Err(self.damaged(at.object.digest, WRONG_DIGEST));
         }
-        self.settle(&*file, at.object, settle)?;
+        self.settle(file, at.object, settle)?;
         Ok(bytes)
     }
 
     /// Hashes an object without keeping it.
     pub(super) fn verify(&self, object: ObjectRef, settle: Settle) -> Result<()> {
-        let file = self.open_object(object)?;
+        self.with_object(object, |file| self.verify_file(file, object, settle))
+    }
+
+    fn verify_file(&self, file: &dyn FileReader, object: ObjectRef, settle: Settle) -> Result<()> {
         let changed_at = file.changed_at().filter(|time| self.has_settled(*time));
         let mut hasher = blake3::Hasher::new();
         hashers::read_chunks(
-            &*file,
+            file,
             &self.object(object.digest),
             object.len,
             hashers::CHUNK_BYTES,
@@ -63,12 +70,12 @@ impl Root {
         if let Some(time) = changed_at {
             self.note_whole(object.digest, time);
         }
-        self.settle(&*file, object, settle)
+        self.settle(file, object, settle)
     }
 
     /// Verifies an object, unless that was done before and its file has not been touched since.
     pub(super) fn verify_if_changed(&self, object: ObjectRef) -> Result<()> {
-        match self.open_object(object)?.changed_at() {
+        match self.with_object(object, |file| Ok(file.changed_at()))? {
             Some(time) if self.was_whole(object.digest, time) => Ok(()),
             _ => self.verify(object, Settle::No),
         }
@@ -85,15 +92,37 @@ impl Root {
 
     /// Makes an object durable without reading it. Damage is left for a read to report.
     pub(super) fn sync_unread(&self, object: ObjectRef) -> Result<()> {
-        match split_damage(self.open_object(object))? {
-            Ok(file) => self.settle(&*file, object, Settle::Yes),
-            Err(_) => Ok(()),
+        let sync = |file: &dyn FileReader| self.settle(file, object, Settle::Yes);
+        split_damage(self.with_object(object, sync)).map(drop)
+    }
+
+    /// Gives an object to `read`, and again if another host replaced its file meanwhile.
+    fn with_object<T>(
+        &self,
+        object: ObjectRef,
+        read: impl Fn(&dyn FileReader) -> Result<T>,
+    ) -> Result<T> {
+        let once = || read(&*self.open_object(object)?);
+        for _ in 1..STALE_TRIES {
+            match once() {
+                Err(Error::Storage { cause, .. }) if may_be_removed(&cause) => {}
+                done => return done,
+            }
+            // That error does not prove that the object is gone. A listing does.
+            if !self.objects()?.contains(&object.digest) {
+                return Err(self.damaged(object.digest, MISSING));
+            }
+            let path = self.object(object.digest);
+            self.host.sleep(STALE_PAUSE);
+            self.disk.revalidate(&path).at("look at", &path)?;
         }
+        once()
     }
 
     pub(super) fn open_object(&self, object: ObjectRef) -> Result<Box<dyn FileReader>> {
         let path = self.object(object.digest);
-        let file = optional(self.disk.open(&path)).at("open", &path)?;
+        let file = self.look_twice(&path, |path| self.disk.open(path));
+        let file = file.at("open", &path)?;
         let file = file.ok_or_else(|| self.damaged(object.digest, MISSING))?;
         self.check_len(object, file.len().at("look at", &path)?)?;
         Ok(file)

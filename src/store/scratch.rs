@@ -24,26 +24,51 @@ pub(super) fn ensure(root: &Root, token: &str, part: &str) -> Result<PathBuf> {
             let record = to_json(&root.host.process())?;
             optional(root.disk.remove_file(&owner)).at("replace", &owner)?;
             (root.disk.write(&owner, Create::New, &record)).at("write", &owner)?;
+            // That is how another host can tell that the folder is no longer in use.
+            root.host.remove_at_exit(&owner);
         }
         root.disk.ensure_dir(&folder).at("create", &folder)?;
     }
     Ok(folder)
 }
 
-/// The folders whose process is not known to be alive. One that is may still be exporting.
-pub(super) fn abandoned(root: &Root) -> Result<Vec<PathBuf>> {
-    let mut folders = Vec::new();
-    for folder in root.token_folders(SCRATCH)? {
-        let owner = read_owner(root, &folder)?;
-        if owner.is_none_or(|owner| root.host.liveness(&owner) != Liveness::Alive) {
-            folders.push(folder);
-        }
-    }
-    Ok(folders)
+/// What becomes of the folder of a process on another host or in another container, if it has
+/// not exited. It was killed or is still exporting, and nothing here can tell which.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Strangers {
+    Keep,
+    /// For a run that has steps left: no earlier attempt has a result to export.
+    Remove,
+}
+
+/// Each folder, with its owner unless that is known to have ended.
+pub(super) fn folders(
+    root: &Root,
+    strangers: Strangers,
+) -> Result<Vec<(PathBuf, Option<Process>)>> {
+    let may_live = |owner: &Process| match root.host.liveness(owner) {
+        Liveness::Unknown => strangers == Strangers::Keep,
+        known => known == Liveness::Alive,
+    };
+    let with_owner = |folder: PathBuf| {
+        let owner = read_owner(root, &folder)?.filter(may_live);
+        Ok((folder, owner))
+    };
+    root.token_folders(SCRATCH)?
+        .into_iter()
+        .map(with_owner)
+        .collect()
+}
+
+pub(super) fn abandoned(root: &Root, strangers: Strangers) -> Result<Vec<PathBuf>> {
+    let folders = folders(root, strangers)?.into_iter();
+    Ok(folders
+        .filter_map(|(folder, owner)| owner.is_none().then_some(folder))
+        .collect())
 }
 
 /// Removes the abandoned folders. A failure is a warning.
-pub(super) fn remove_old(root: &Root, own_token: &str) {
+pub(super) fn remove_old(root: &Root, own_token: &str, strangers: Strangers) {
     let remove = |folder: PathBuf| {
         if folder.ends_with(own_token) {
             return Ok(());
@@ -53,7 +78,7 @@ pub(super) fn remove_old(root: &Root, own_token: &str) {
         root.disk.rename(&folder, &retired).at("remove", &folder)?;
         root.disk.remove_tree(&retired).at("remove", &retired)
     };
-    let outcomes = match abandoned(root) {
+    let outcomes = match abandoned(root, strangers) {
         Ok(folders) => folders.into_iter().map(remove).collect(),
         Err(error) => vec![Err(error)],
     };
@@ -64,6 +89,6 @@ pub(super) fn remove_old(root: &Root, own_token: &str) {
 
 fn read_owner(root: &Root, folder: &Path) -> Result<Option<Process>> {
     let path = folder.join(OWNER);
-    let bytes = optional(root.disk.read_prefix(&path, 4096)).at("read", &path)?;
+    let bytes = (root.read_latest(&path, |file| file.prefix(4096))).at("read", &path)?;
     Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
 }

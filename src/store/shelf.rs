@@ -18,7 +18,7 @@ use super::hashers::Hashers;
 use super::inspect::inspect;
 use super::layout::{EXTRACTED, Env, FILES, OBJECTS, Root};
 use super::objects::Settle;
-use super::scratch;
+use super::scratch::{self, Strangers};
 use super::writer::Writer;
 use crate::buffer::Buffer;
 use crate::error::IoContext;
@@ -102,9 +102,9 @@ impl Shelf {
     }
 
     /// Removes the scratch space of runs that have ended.
-    pub(crate) fn remove_old_scratch(&self) {
+    pub(crate) fn remove_old_scratch(&self, strangers: Strangers) {
         if let Some(token) = &self.token {
-            scratch::remove_old(&self.root, token);
+            scratch::remove_old(&self.root, token, strangers);
         }
     }
 

@@ -7,11 +7,12 @@ use bytes::Bytes;
 use super::current::{Listed, Rewound};
 use super::digest::{Location, ObjectRef};
 use super::generation::Loader;
-use super::inspect::inspect;
+use super::inspect::{inspect, inspect_as_writer};
 use super::layout::Root;
 use super::manifest::{self, Manifest};
 use super::objects::{Settle, split_damage};
 use super::retention::Retention;
+use super::scratch::Strangers;
 use super::shelf::Shelf;
 use super::writer::{Standing, Writer};
 use crate::error::IoContext;
@@ -45,7 +46,7 @@ impl Writer {
 
     /// Takes the lease of a root whose `CURRENT` is damaged.
     pub(crate) fn for_repair(root: &Root) -> Result<Self> {
-        let check = || match split_damage(inspect(root))? {
+        let check = |current| match split_damage(current)? {
             Err(_) => Ok(()),
             Ok(None) => Err(root.absent()),
             Ok(Some(_)) => Err(Error::invalid(format!(
@@ -53,17 +54,17 @@ impl Writer {
                 root.path.display()
             ))),
         };
-        check()?;
+        check(inspect(root))?;
         let mut writer = Self::with_lease(root.clone(), KEEP_ALL)?;
         // Again behind the fence: another repair may have come first.
-        check()?;
+        check(inspect_as_writer(writer.workspace()))?;
         writer.sync_root_and_parents()?;
         Ok(writer)
     }
 
     /// Removes unreachable objects and old scratch space. Taking the lease removed the rest.
-    pub(crate) fn tidy(&mut self) -> Result<()> {
-        Shelf::for_writer(self).remove_old_scratch();
+    pub(super) fn tidy(&mut self) -> Result<()> {
+        Shelf::for_writer(self).remove_old_scratch(Strangers::Keep);
         if let Some(&(head, _)) = self.retained.first() {
             let loader = Loader::new(&self.root, &self.hashers, Settle::No);
             match split_damage(loader.outline(head))? {

@@ -83,7 +83,12 @@ impl Workspace {
             Error::Storage { cause, .. } => may_be_removed(cause),
             other => matches!(other, Error::Corrupt { .. } | Error::NotFound { .. }),
         };
-        if vanished && self.is_lost() {
+        let is_lost = || {
+            (self.root.read_latest(&self.path.join(LEASE), |_| Ok(())))
+                .map_or_else(|error| may_be_removed(&error), |lease| lease.is_none())
+        };
+        // Past the cache, which may still hold the lease that a successor has removed.
+        if vanished && is_lost() {
             let root = self.root.path.to_path_buf();
             return Error::Fenced { root };
         }

@@ -14,7 +14,7 @@ use super::disk::{Create, is_unsupported, optional};
 use super::generation::{Accept, Found, Generation, Loader};
 use super::hashers::Hashers;
 use super::index::Table;
-use super::inspect::inspect;
+use super::inspect::{inspect, inspect_as_writer};
 use super::lanes::Lanes;
 use super::layout::{CURRENT, Env, Format, OBJECTS, Root};
 use super::lease::Lease;
@@ -109,7 +109,7 @@ impl Writer {
 
     fn read_or_create(&mut self, is_new: bool) -> Result<()> {
         // Only now, behind the fence, is `CURRENT` sure to stay as it is read.
-        let current = inspect(&self.root)?;
+        let current = inspect_as_writer(self.workspace())?;
         if current.is_none() && !is_new {
             return Err(self
                 .root

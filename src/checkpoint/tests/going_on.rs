@@ -236,7 +236,10 @@ fn replaced_writer_cannot_remove_its_successors_scratch_space() {
     let second = Attempt::start(&machine.process_on("beta"), config(), 5);
     let file = second.handle.scratch().unwrap().join("frozen");
     machine.put_file(&file, b"not yet committed");
-    first.handle.shelf().remove_old_scratch();
+    first
+        .handle
+        .shelf()
+        .remove_old_scratch(crate::store::Strangers::Remove);
     assert_eq!(machine.files(&file).len(), 1);
 }
 

@@ -193,7 +193,11 @@ impl Disk for SimProcess {
     }
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {
-        self.change(Op::RemoveFile, path, |disk| disk.remove_file(path))
+        self.change(Op::RemoveFile, path, |disk| {
+            // A lock belongs to the file, not to its name.
+            self.machine().state().held.remove(path);
+            disk.remove_file(path)
+        })
     }
 
     fn create_dir(&self, path: &Path) -> io::Result<()> {

@@ -29,6 +29,7 @@ pub(crate) struct SimProcess {
     hook: Arc<Mutex<Option<Hook>>>,
     /// The folders that it created.
     pub(super) made: Arc<Mutex<Vec<PathBuf>>>,
+    at_exit: Arc<Mutex<Vec<PathBuf>>>,
 }
 
 impl SimProcess {
@@ -40,6 +41,7 @@ impl SimProcess {
             threads: false,
             hook: Arc::default(),
             made: Arc::default(),
+            at_exit: Arc::default(),
         }
     }
 
@@ -104,6 +106,12 @@ impl SimProcess {
         }
     }
 
+    /// Ends the process in good order.
+    pub(crate) fn exit(&self) {
+        (lock(&self.at_exit).iter()).for_each(|path| self.machine.remove_file(path));
+        self.kill();
+    }
+
     pub(crate) fn is_dead(&self) -> bool {
         self.machine.state().dead.contains(&self.pid)
     }
@@ -131,23 +139,23 @@ impl SimProcess {
 
     pub(super) fn try_lock(&self, path: &Path) -> Lock {
         let mut state = self.machine.state();
+        let local = state.locks == Locks::Local;
         match state.locks {
             Locks::Unsupported => Lock::Unsupported,
             Locks::ExcludeNobody => Lock::Won {
-                guard: Box::new(()),
+                _guard: Box::new(()),
                 local: false,
             },
-            _ if state.held.contains_key(path) => Lock::Taken,
-            locks => {
+            _ if state.held.contains_key(path) => Lock::Taken { local },
+            _ => {
                 state.held.insert(path.into(), self.pid);
                 let (pid, path) = (self.pid, path.to_owned());
-                let guard = self.on_drop(move |state| {
+                let _guard = self.on_drop(move |state| {
                     if !state.dead.contains(&pid) {
                         state.held.retain(|p, h| (p, *h) != (&path, pid));
                     }
                 });
-                let local = locks == Locks::Local;
-                Lock::Won { guard, local }
+                Lock::Won { _guard, local }
             }
         }
     }
@@ -213,6 +221,10 @@ impl Host for SimProcess {
             true => Liveness::Alive,
             false => Liveness::Unknown,
         }
+    }
+
+    fn remove_at_exit(&self, path: &Path) {
+        lock(&self.at_exit).push(path.into());
     }
 
     fn every(&self, period: Duration, tick: Box<dyn FnMut() + Send>) -> io::Result<Guard> {

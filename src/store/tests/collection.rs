@@ -231,7 +231,7 @@ fn old_scratch_goes_only_once_its_process_has() {
         let process = machine.process();
         let (writer, _) = open(&process).unwrap();
         let shelf = Shelf::for_writer(&writer);
-        shelf.remove_old_scratch();
+        shelf.remove_old_scratch(Strangers::Remove);
         let file = shelf.scratch().unwrap().join("deep/offload.bin");
         machine.put_file(&file, b"kept");
         (process, file)

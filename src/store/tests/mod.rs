@@ -6,6 +6,7 @@ mod failures;
 mod foreign;
 mod format;
 mod lease;
+mod shared;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};

@@ -1,0 +1,44 @@
+//! Collecting garbage for an operator, also on a disk that is too full for a writer's folder.
+
+use super::disk::{Lock, optional};
+use super::history::History;
+use super::layout::{LOCK, Root, WORK};
+use super::objects::split_damage;
+use super::scratch::{self, Strangers};
+use super::writer::Writer;
+use crate::Result;
+use crate::error::IoContext;
+
+impl Root {
+    /// Removes dead writers' folders, abandoned scratch space and unreachable objects.
+    pub(crate) fn collect_garbage(&self) -> Result<()> {
+        let tidy = || Writer::for_operator(self)?.tidy();
+        match tidy() {
+            Err(error) if error.is_out_of_space() && self.reclaim()? => Ok(()),
+            Err(error) if error.is_out_of_space() => tidy(),
+            done => done,
+        }
+    }
+
+    /// Removes abandoned scratch space, and unreachable objects where the file lock alone keeps
+    /// every writer out. It writes nothing. Returns whether the objects were seen to.
+    fn reclaim(&self) -> Result<bool> {
+        for folder in scratch::abandoned(self, Strangers::Keep)? {
+            self.disk.remove_tree(&folder).at("remove", &folder)?;
+        }
+        let path = self.join(LOCK);
+        let lock = self.disk.lock(&path).at("lock", &path)?;
+        // On a local file system, a writer without the lock has always made its folder while
+        // another was there. So none can come while we hold the lock over an empty `work/`.
+        if !matches!(lock, Lock::Won { local: true, .. }) || !self.token_folders(WORK)?.is_empty() {
+            return Ok(false);
+        }
+        // Or a power cut could bring back a `CURRENT` that needs what is about to go.
+        self.disk.sync_dir(&self.path).at("sync", &self.path)?;
+        let unreachable = split_damage(History::open_existing(self.clone())?.unreachable())?;
+        for object in unreachable.into_iter().flatten().map(|d| self.object(d)) {
+            optional(self.disk.remove_file(&object)).at("remove", &object)?;
+        }
+        Ok(true)
+    }
+}
