@@ -26,7 +26,8 @@ def command(tmp_path):
         program = [sys.executable, "-m", "stepkeep", "--json", *map(str, words)]
         ran = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True, input="")
         assert ran.returncode == code, ran
-        return json.loads(ran.stdout) if ran.stdout else ran.stderr
+        report = json.loads(ran.stdout)
+        return ran.stderr if list(report) == ["error"] else report
 
     return run
 

@@ -2,22 +2,79 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
+use std::time::Duration;
 
-use super::output::{Code, Output, duration, instant, row, size};
+use super::output::{Code, Output, count, duration, instant, one_line, row, size};
 use crate::Result;
 use crate::operate::{self, Log, LoggedEvent};
 use crate::usage::Summary;
+
+const POLL: Duration = Duration::from_millis(250);
 
 #[derive(clap::Args)]
 pub(super) struct Args {
     /// The checkpoint's folder
     root: PathBuf,
+    /// Keep printing events as they come; with --json, one object to a line
+    #[arg(long, short)]
+    follow: bool,
 }
 
 pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
+    if args.follow {
+        return follow(args, out);
+    }
     let log = operate::log(&args.root)?;
     out.report(&log, |out| describe(&log, out))?;
     Ok(Code::Fine)
+}
+
+/// Ends only when its reader has gone, since another attempt may always come.
+fn follow(args: &Args, out: &mut Output) -> Result<Code> {
+    let mut follower = operate::follow(&args.root)?;
+    loop {
+        for event in follower.poll()? {
+            if out.is_json() {
+                out.json_line(&event)?;
+            } else if is_shown(&event) {
+                out.line(line(&event));
+            }
+        }
+        out.flush()?;
+        if !out.is_read_after(POLL) {
+            return Ok(Code::Fine);
+        }
+    }
+}
+
+/// An event by itself, since a stream cannot be aligned or wait for a step's usage.
+fn line(event: &LoggedEvent) -> String {
+    let mut text = one_line(&event.message);
+    if event.name() == "step" {
+        text = format!("after {}: {text}", count(event.cursor, "step"));
+    } else if let Some((bytes, seconds)) =
+        event.number("bytes_written").zip(event.number("blocked_s"))
+    {
+        text += &format!(
+            ": wrote {}, blocked {}",
+            size(bytes as u64),
+            duration(seconds)
+        );
+    }
+    format!("{}  {:<16}  {text}", instant(event.time_ms), title(event))
+}
+
+fn title(event: &LoggedEvent) -> String {
+    match event.rank {
+        Some(rank) => format!("rank {rank} {}", event.name()),
+        None => event.name().into(),
+    }
+}
+
+fn is_shown(event: &LoggedEvent) -> bool {
+    // These only announce the next line, unless they carry a warning.
+    let quiet = ["capture_begin", "restore_begin", "topology_validated"];
+    !quiet.contains(&event.name()) || event.message.contains(':')
 }
 
 fn describe(log: &Log, out: &mut Output) {
@@ -34,16 +91,7 @@ fn describe(log: &Log, out: &mut Output) {
     );
 
     out.heading("events");
-    // These only announce the next line, unless they carry a warning.
-    let quiet = [
-        "checkpoint_capture_begin",
-        "checkpoint_restore_begin",
-        "checkpoint_topology_validated",
-    ];
-    let shown = log
-        .events
-        .iter()
-        .filter(|e| !quiet.contains(&&*e.event) || e.message.contains(':'));
+    let shown = log.events.iter().filter(|event| is_shown(event));
     let header = row![
         "time",
         "event",
@@ -107,17 +155,10 @@ fn timed(event: &LoggedEvent) -> impl Iterator<Item = (usize, f64)> + use<> {
 
 /// One row, after one for each earlier step that the same commit saved.
 fn rows(event: &LoggedEvent, steps: &Steps) -> Vec<Vec<String>> {
-    let name = event.event.trim_start_matches("checkpoint_");
-    let mut cells = row![instant(event.time_ms), name];
+    let mut cells = row![instant(event.time_ms), title(event)];
     let mut times: Vec<_> = timed(event).collect();
-    let message = || {
-        event
-            .message
-            .split_whitespace()
-            .collect::<Vec<_>>()
-            .join(" ")
-    };
-    match name {
+    let message = || one_line(&event.message);
+    match event.name() {
         "step" if steps.saved.contains(&(&*event.attempt, event.cursor)) => return Vec::new(),
         "step" => cells.extend(steps.cells(event, event.cursor, None)),
         "committed" => {

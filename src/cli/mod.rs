@@ -1,11 +1,15 @@
 //! The `stepkeep` command. Each subcommand is a thin layer over [`operate`](crate::operate).
 
+mod advice;
 mod copy;
 mod diff;
 mod export;
+mod failure;
 mod gc;
 mod log;
+mod ls;
 mod output;
+mod prometheus;
 mod repair;
 mod rewind;
 mod run;
@@ -20,8 +24,10 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use self::advice::Tried;
+use self::failure::Failure;
 use self::output::{Code, Output};
-use crate::{Error, Result};
+use crate::Result;
 
 /// Looks at, checks and mends the checkpoints of a run.
 ///
@@ -41,6 +47,8 @@ struct Cli {
 enum Command {
     /// Where the run stands, and what to do next
     Status(status::Args),
+    /// One line for each root below some folders, with flags for what needs a person
+    Ls(ls::Args),
     /// The generations, and the events with their times and sizes
     Log(log::Args),
     /// The identity, devices, state and artifacts of a generation
@@ -77,26 +85,44 @@ enum Command {
 /// Runs the command with these arguments, the first of which is the program's name, and returns
 /// its exit code.
 pub fn main(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> u8 {
-    let Cli { command, json } = match Cli::try_parse_from(arguments) {
+    let arguments: Vec<OsString> = arguments.into_iter().map(Into::into).collect();
+    let Cli { command, json } = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
-        Err(usage) => {
-            let _ = usage.print();
-            return usage.exit_code() as u8;
-        }
+        Err(usage) => return refuse(&usage, &arguments),
+    };
+    let tried = match command {
+        Command::Verify(_) => Tried::Verify,
+        Command::Repair(_) => Tried::Repair,
+        _ => Tried::Other,
     };
     let mut out = Output::new(json);
     let outcome = terminal::showing_warnings(|| run(command, &mut out));
     let code = outcome.and_then(|code| out.flush().map(|()| code));
-    code.unwrap_or_else(|error| {
-        terminal::error(&error, advice(&error));
+    let code = code.unwrap_or_else(|error| {
+        terminal::fail(Failure::of(&error, advice::after_error(&error, tried)));
         Code::Failure
-    })
-    .number()
+    });
+    out.report_failure();
+    code.number()
+}
+
+/// Shows what is wrong with the arguments, or the help that they ask for.
+fn refuse(usage: &clap::Error, arguments: &[OsString]) -> u8 {
+    let _ = usage.print();
+    if usage.use_stderr() {
+        let text = usage.to_string();
+        Failure::new("usage", &text.trim().trim_start_matches("error: "), None).note_shown();
+        // What follows `--` is a job's.
+        let mut own = arguments.iter().take_while(|argument| *argument != "--");
+        Output::new(own.any(|argument| argument == "--json")).report_failure();
+    }
+    usage.exit_code() as u8
 }
 
 fn run(command: Command, out: &mut Output) -> Result<Code> {
     match command {
         Command::Status(args) => status::run(&args, out),
+        Command::Ls(args) => ls::run(&args, out),
         Command::Log(args) => log::run(&args, out),
         Command::Show(args) => show::run(&args, out),
         Command::Verify(args) => verify::run(&args, out),
@@ -115,18 +141,4 @@ fn run(command: Command, out: &mut Output) -> Result<Code> {
             Ok(Code::Fine)
         }
     }
-}
-
-/// The command to run next.
-fn advice(error: &Error) -> Option<String> {
-    let (command, root) = match error {
-        Error::Busy { root, .. } => ("stop --wait", root),
-        Error::Corrupt { root, damage } if damage.iter().any(|d| d.file() == "CURRENT") => {
-            ("repair", root)
-        }
-        Error::Corrupt { root, .. } => ("verify", root),
-        _ => return None,
-    };
-    // A mirror is no root to these commands.
-    (root.is_absolute()).then(|| format!("try: stepkeep {command} {}", output::quoted(root)))
 }

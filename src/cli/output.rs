@@ -6,8 +6,10 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use console::{Style, measure_text_width};
+use rustix::event::{PollFd, PollFlags, poll};
 use serde::Serialize;
 
+use super::failure::Failure;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,6 +40,8 @@ impl Code {
 pub(super) struct Output {
     json: bool,
     bytes: Vec<u8>,
+    /// Whether the reader has gone.
+    closed: bool,
 }
 
 impl Output {
@@ -45,6 +49,7 @@ impl Output {
         Self {
             json,
             bytes: Vec::new(),
+            closed: false,
         }
     }
 
@@ -52,19 +57,48 @@ impl Output {
         self.json
     }
 
-    /// Prints `report` as JSON if that was asked for, and otherwise lets `text` describe it.
+    /// Prints `report` as JSON if that was asked for, and otherwise lets `text` describe it. The
+    /// JSON also has the error that the command has shown, if there is one.
     pub(super) fn report(
         &mut self,
         report: &impl Serialize,
         text: impl FnOnce(&mut Self),
     ) -> Result<()> {
+        #[derive(Serialize)]
+        struct Failed<'a, T> {
+            #[serde(flatten)]
+            report: &'a T,
+            error: Failure,
+        }
         if !self.json {
             text(self);
             return Ok(());
         }
-        let written = serde_json::to_writer_pretty(&mut self.bytes, report);
+        let written = match Failure::take_shown() {
+            Some(error) => serde_json::to_writer_pretty(&mut self.bytes, &Failed { report, error }),
+            None => serde_json::to_writer_pretty(&mut self.bytes, report),
+        };
+        self.end_json(written)
+    }
+
+    /// Prints JSON on one line, as an item of a stream.
+    pub(super) fn json_line(&mut self, item: &impl Serialize) -> Result<()> {
+        let written = serde_json::to_writer(&mut self.bytes, item);
+        self.end_json(written)
+    }
+
+    fn end_json(&mut self, written: serde_json::Result<()>) -> Result<()> {
         self.bytes.push(b'\n');
         written.map_err(|error| Error::invalid(format!("cannot write JSON: {error}")))
+    }
+
+    /// Under `--json`, prints the error that the command has shown in place of half a report.
+    pub(super) fn report_failure(&mut self) {
+        if let Some(error) = Failure::take_shown().filter(|_| self.json) {
+            self.bytes.clear();
+            // It is on standard error already.
+            let _ = (self.json_line(&serde_json::json!({ "error": error }))).and(self.flush());
+        }
     }
 
     pub(super) fn line(&mut self, text: impl Display) {
@@ -119,11 +153,18 @@ impl Output {
     pub(super) fn flush(&mut self) -> Result<()> {
         let (bytes, mut stdout) = (std::mem::take(&mut self.bytes), io::stdout().lock());
         match stdout.write_all(&bytes).and_then(|()| stdout.flush()) {
-            Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => {
-                Err(Error::system("write the output", cause))
-            }
-            _ => Ok(()),
+            Err(cause) if cause.kind() == io::ErrorKind::BrokenPipe => self.closed = true,
+            written => written.map_err(|cause| Error::system("write the output", cause))?,
         }
+        Ok(())
+    }
+
+    /// Sleeps, and returns `false` as soon as the reader has gone.
+    pub(super) fn is_read_after(&self, time: Duration) -> bool {
+        let stdout = io::stdout();
+        // With no event asked for, only an error or a hang-up ends the wait.
+        let mut polled = [PollFd::new(&stdout, PollFlags::empty())];
+        !self.closed && poll(&mut polled, time.try_into().ok().as_ref()) != Ok(1)
     }
 }
 
@@ -145,12 +186,17 @@ pub(super) fn escaped(text: impl Display) -> String {
     safe
 }
 
+/// A message for one cell of a table.
+pub(super) fn one_line(text: &str) -> String {
+    text.split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
 /// A path as it would be typed in a shell.
 pub(super) fn quoted(path: &Path) -> String {
     let text = path.display().to_string();
     match text
         .chars()
-        .all(|c| c.is_alphanumeric() || "/._-".contains(c))
+        .all(|c| c.is_alphanumeric() || "/._-:".contains(c))
     {
         true => text,
         false => format!("'{}'", text.replace('\'', r"'\''")),

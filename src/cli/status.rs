@@ -5,9 +5,12 @@ use std::path::{Path, PathBuf};
 use console::Style;
 use serde::Serialize;
 
-use super::output::{Code, Output, count, cursors, duration, quoted, ranks_here, row, size};
-use crate::Result;
-use crate::operate::{self, RankStatus, State, Status};
+use super::advice;
+use super::output::{
+    Code, Output, count, cursors, duration, instant, one_line, ranks_here, row, size,
+};
+use crate::operate::{self, Flag, RankStatus, State, Status};
+use crate::{Result, StopReason};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -27,7 +30,7 @@ pub(super) fn print(root: &Path, out: &mut Output) -> Result<Status> {
         next: &'a str,
     }
     let status = operate::status(root)?;
-    let next = next(&status, &quoted(root));
+    let next = advice::in_state(&status, root);
     out.report(
         &Report {
             status: &status,
@@ -38,47 +41,21 @@ pub(super) fn print(root: &Path, out: &mut Output) -> Result<Status> {
     Ok(status)
 }
 
-fn next(status: &Status, root: &str) -> String {
-    match status.state {
-        _ if status.damaged && !status.ranks.is_empty() => {
-            format!("a rank has lost a generation: stepkeep verify {root}")
-        }
-        _ if status.damaged => format!("the newest manifest is damaged: stepkeep verify {root}"),
-        State::Running => format!("wait, or: stepkeep stop {root}"),
-        State::Finished => {
-            let rank = if status.ranks.is_empty() {
-                ""
-            } else {
-                "/rank-N"
-            };
-            format!(
-                "run the job again for its output, or: stepkeep export {root}{rank} --out FOLDER"
-            )
-        }
-        _ if status.last_error.is_some() => {
-            "fix the cause of that error, and run the job again".into()
-        }
-        State::Empty => "run the job; it starts at the first step".into(),
-        _ if status.steps == Some(status.cursor) => {
-            "run the job again; it has no step left, and goes on to its output".into()
-        }
-        _ => format!(
-            "run the job again; it resumes after {} steps",
-            status.cursor
-        ),
-    }
+pub(super) fn headline(state: State, reason: Option<StopReason>) -> String {
+    reason.map_or(state.to_string(), |reason| format!("{state} ({reason})"))
+}
+
+pub(super) fn flags(flags: &[Flag]) -> String {
+    Vec::from_iter(flags.iter().map(Flag::to_string)).join(", ")
 }
 
 fn describe(status: &Status, next: &str, out: &mut Output) {
     let style = match status.state {
-        _ if status.damaged => Style::new().red(),
+        _ if !status.flags.is_empty() => Style::new().red(),
         State::Running | State::Finished => Style::new().green(),
         _ => Style::new().yellow(),
     };
-    let reason = status
-        .stop_reason
-        .map_or(String::new(), |reason| format!(" ({reason})"));
-    out.styled(&style.bold(), format!("{}{reason}", status.state));
+    out.styled(&style.bold(), headline(status.state, status.stop_reason));
 
     let progress = match status.steps {
         Some(steps @ 1..) => format!(
@@ -98,6 +75,7 @@ fn describe(status: &Status, next: &str, out: &mut Output) {
         ""
     };
     let rows = [
+        (!status.flags.is_empty()).then(|| row!["flags", flags(&status.flags)]),
         Some(row!["progress", progress]),
         status
             .holder
@@ -107,6 +85,7 @@ fn describe(status: &Status, next: &str, out: &mut Output) {
             State::Running => row!["now", seen],
             _ => row!["last seen", seen],
         }),
+        (status.quiet_s).map(|quiet| row!["last advanced", format!("{} ago", duration(quiet))]),
         status
             .last_commit_age_s
             .map(|age| row!["last commit", format!("{} ago", duration(age))]),
@@ -124,19 +103,43 @@ fn describe(status: &Status, next: &str, out: &mut Output) {
         (!status.ranks.is_empty())
             .then(|| row!["ranks", ranks_here(status.ranks.len(), status.world_size)]),
         Some(row!["size", format!("{about}{}", size(status.size_bytes))]),
-        status.last_error.as_ref().map(|error| {
-            row![
-                "last error",
-                error.split_whitespace().collect::<Vec<_>>().join(" ")
-            ]
-        }),
-        Some(row!["next", next]),
     ];
-    out.table("  ", rows.into_iter().flatten());
+    let rows = rows.into_iter().flatten().chain(failures(status));
+    out.table("  ", rows.chain([row!["next", next]]));
     if !status.ranks.is_empty() {
         out.heading("ranks");
         out.table("  ", status.ranks.iter().map(describe_rank));
     }
+}
+
+/// What went wrong, with each error once.
+fn failures(status: &Status) -> impl Iterator<Item = Vec<String>> {
+    let commits = status.failed_commits.as_ref();
+    let error = (status.last_error.as_ref())
+        .filter(|error| commits.is_none_or(|commits| commits.error != **error));
+    let ending = (status.last_ending.as_ref()).filter(|ending| {
+        (status.last_error.as_ref()).is_none_or(|error| !ending.message.contains(error))
+    });
+    let rows = [
+        commits.map(|failed| {
+            let text = format!("{} in a row: {}", failed.count, one_line(&failed.error));
+            row!["failed commits", text]
+        }),
+        error.map(|error| row!["last error", one_line(error)]),
+        ending.map(|ending| {
+            let text = format!(
+                "{} ({})",
+                one_line(&ending.message),
+                instant(ending.time_ms)
+            );
+            match status.state {
+                State::Running => row!["earlier attempt", text],
+                _ => row!["last attempt", text],
+            }
+        }),
+        (status.gave_up.as_ref()).map(|why| row!["supervisor", one_line(why)]),
+    ];
+    rows.into_iter().flatten()
 }
 
 fn describe_rank(RankStatus { rank, status }: &RankStatus) -> Vec<String> {
@@ -156,5 +159,6 @@ fn describe_rank(RankStatus { rank, status }: &RankStatus) -> Vec<String> {
         size(status.size_bytes)
     ];
     row.extend([mirrored, holder, seen].map(Option::unwrap_or_default));
+    row.push(flags(&status.flags));
     row
 }

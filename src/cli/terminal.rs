@@ -8,6 +8,7 @@ use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
+use super::failure::Failure;
 use super::output::{Code, escaped};
 
 fn say(label: &str, style: Style, message: &impl Display) {
@@ -16,11 +17,17 @@ fn say(label: &str, style: Style, message: &impl Display) {
     let _ = writeln!(io::stderr(), "{label}: {}", lines.join("\n"));
 }
 
+/// Shows why the command fails, where no [`Error`](crate::Error) tells it.
 pub(super) fn error(message: &impl Display, advice: Option<String>) {
-    say("error", Style::new().red(), message);
-    if let Some(advice) = advice {
+    fail(Failure::new("failed", message, advice));
+}
+
+pub(super) fn fail(failure: Failure) {
+    say("error", Style::new().red(), &failure.message);
+    if let Some(advice) = &failure.next {
         let _ = writeln!(io::stderr(), "{}", escaped(advice));
     }
+    failure.note_shown();
 }
 
 /// Runs `work`, and shows the library's warnings.
@@ -61,6 +68,11 @@ pub(super) fn confirm(loss: &str, yes: bool) -> Result<(), Code> {
         Some(_) => ("nothing was changed".into(), Code::Failure),
         None => (format!("{loss}; pass --yes to go on"), Code::Usage),
     };
-    error(&message, None);
+    let kind = if code == Code::Usage {
+        "usage"
+    } else {
+        "failed"
+    };
+    fail(Failure::new(kind, &message, None));
     Err(code)
 }

@@ -1,7 +1,8 @@
 //! Reading the roots of a group's ranks as one.
 
-use super::status::{self, Mirrored, RankStatus, RetainedGeneration, State, Status};
-use super::{TRIES, read_steadily};
+use super::status::{Mirrored, RankStatus, RetainedGeneration, State, Status};
+use super::trouble::Flag;
+use super::{TRIES, read_manifests};
 use crate::checkpoint::job::Notes;
 use crate::store::{History, Root};
 use crate::{Error, Result, StopReason};
@@ -24,11 +25,15 @@ struct Listing {
 }
 
 pub(super) fn shared(ranks: &[(usize, Root)]) -> Result<Shared> {
+    let is_live = |(_, root): &(_, Root)| root.writers().is_ok_and(|w| w.live.is_some());
+    shared_while(ranks, || ranks.iter().any(is_live))
+}
+
+fn shared_while(ranks: &[(usize, Root)], is_live: impl Fn() -> bool) -> Result<Shared> {
     // The ranks are read in turn, so live ones may have moved on in between.
     for _ in 0..TRIES {
         let shared = read_once(ranks)?;
-        let is_live = |(_, root): &(_, Root)| root.writers().is_ok_and(|w| w.live.is_some());
-        if !shared.agreed || !shared.cursors.is_empty() || !ranks.iter().any(is_live) {
+        if !shared.agreed || !shared.cursors.is_empty() || !is_live() {
             return Ok(shared);
         }
     }
@@ -38,7 +43,7 @@ pub(super) fn shared(ranks: &[(usize, Root)]) -> Result<Shared> {
 fn read_once(ranks: &[(usize, Root)]) -> Result<Shared> {
     let mut listings = Vec::new();
     for (_, root) in ranks {
-        listings.push(match read_steadily(root, listing) {
+        listings.push(match read_manifests(root, listing) {
             // With no `CURRENT`, a resume is refused whatever the others record.
             Err(Error::Corrupt { .. }) => Listing {
                 ids: Vec::new(),
@@ -77,22 +82,18 @@ fn listing(history: &History) -> Result<Listing> {
     })
 }
 
-pub(super) fn of_group(roots: &[(usize, Root)]) -> Result<Status> {
-    let mut ranks = Vec::new();
-    for (rank, root) in roots {
-        let (rank, status) = (*rank, status::of_root(root)?);
-        ranks.push(RankStatus { rank, status });
-    }
+pub(super) fn of_group(roots: &[(usize, Root)], ranks: Vec<RankStatus>) -> Result<Status> {
+    let each = || ranks.iter().map(|rank| &rank.status);
+    let is_running = each().any(|rank| rank.state == State::Running);
     let Shared {
         cursors,
         agreed,
         world_size,
-    } = shared(roots)?;
+    } = shared_while(roots, || is_running)?;
     let cursor = cursors.first().copied().unwrap_or(0);
-    let each = || ranks.iter().map(|rank| &rank.status);
     let all_are = |state| each().all(|rank| rank.state == state && rank.cursor == cursor);
     let state = match () {
-        () if each().any(|rank| rank.state == State::Running) => State::Running,
+        () if is_running => State::Running,
         () if cursors.is_empty() && !agreed => State::Empty,
         () if all_are(State::Finished) => State::Finished,
         // A launcher may kill the other ranks as soon as one has exited, and then all were durable.
@@ -116,12 +117,22 @@ pub(super) fn of_group(roots: &[(usize, Root)]) -> Result<Status> {
                 .unwrap_or(0),
         });
     let is_asked = |reason: &StopReason| state == State::Stopped || *reason == StopReason::Operator;
+    let stop_reason = match state {
+        State::Running | State::Finished => None,
+        _ => each().filter_map(|rank| rank.stop_reason).find(is_asked),
+    };
+    // The ranks of a live run are read at different moments.
+    let damaged = each().any(|rank| rank.damaged) || (agreed && cursors.is_empty() && !is_running);
+    let is_raised = |flag: &Flag| match flag {
+        Flag::Damaged => damaged,
+        Flag::Dead if stop_reason.is_some() => false,
+        flag => each().any(|rank| rank.flags.contains(flag)),
+    };
+    // One rank's failure ends the others, so the first tells the cause.
+    let endings = each().filter_map(|rank| rank.last_ending.clone());
     Ok(Status {
         state,
-        stop_reason: match state {
-            State::Running | State::Finished => None,
-            _ => each().filter_map(|rank| rank.stop_reason).find(is_asked),
-        },
+        stop_reason,
         cursor,
         steps: each().find_map(|rank| rank.steps),
         generations: cursors
@@ -133,10 +144,15 @@ pub(super) fn of_group(roots: &[(usize, Root)]) -> Result<Status> {
         time_left_s: longest(|rank| rank.time_left_s),
         size_bytes: each().map(|rank| rank.size_bytes).sum(),
         size_is_estimate: each().any(|rank| rank.size_is_estimate),
-        // The ranks of a live run are read at different moments.
-        damaged: each().any(|rank| rank.damaged)
-            || (agreed && cursors.is_empty() && state != State::Running),
+        damaged,
         last_error: each().find_map(|rank| rank.last_error.clone()),
+        last_ending: endings.min_by_key(|ending| ending.time_ms),
+        gave_up: each().find_map(|rank| rank.gave_up.clone().filter(|_| !is_running)),
+        failed_commits: each().find_map(|rank| rank.failed_commits.clone()),
+        quiet_s: longest(|rank| rank.quiet_s),
+        flags: Flag::ALL.into_iter().filter(is_raised).collect(),
+        attempts_since_commit: each().map(|r| r.attempts_since_commit).min().unwrap_or(0),
+        asked_to_stop: each().any(|rank| rank.asked_to_stop),
         last_seen: each().find_map(|rank| rank.last_seen.clone()),
         mirror,
         world_size,

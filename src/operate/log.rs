@@ -5,7 +5,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{read_steadily, root_at};
+use super::{group, read_manifests, root_at};
 use crate::store::{History, Journal, Root};
 use crate::usage::Summary;
 use crate::{Error, Result, StopReason};
@@ -46,6 +46,9 @@ pub struct LoggedEvent {
     pub cursor: usize,
     /// It in words.
     pub message: String,
+    /// The rank whose journal it is from, if a group was read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rank: Option<usize>,
     #[serde(flatten)]
     detail: serde_json::Map<String, serde_json::Value>,
 }
@@ -68,6 +71,11 @@ impl LoggedEvent {
     pub(super) fn stop_reason(&self) -> Option<StopReason> {
         self.detail("reason")
             .filter(|_| self.event == "checkpoint_stopped")
+    }
+
+    /// Its name without `checkpoint_`.
+    pub(crate) fn name(&self) -> &str {
+        self.event.trim_start_matches("checkpoint_")
     }
 
     /// These come from another thread, so they may follow the event that ends an attempt.
@@ -99,13 +107,40 @@ impl LoggedEvent {
     }
 }
 
-/// Reads a root's generations and its journal.
+/// Reads a root's generations and its journal. Of a group it gives the generations that all ranks
+/// hold, and the events of all by their time.
 pub fn log(root: impl AsRef<Path>) -> Result<Log> {
     let root = root_at(root.as_ref())?;
+    let ranks = root.ranks()?;
+    let Some((_, first)) = ranks.first() else {
+        return Ok(Log {
+            generations: read_manifests(&root, generations)?,
+            events: events(&root, u64::MAX)?,
+        });
+    };
+    let common = group::shared(&ranks)?.cursors;
+    let mut generations = read_manifests(first, generations)?;
+    generations.retain(|generation| common.contains(&generation.cursor));
+    let journals = (ranks.iter()).map(|(rank, root)| Ok((*rank, events(root, u64::MAX)?)));
+    let events = merge(journals.collect::<Result<_>>()?);
     Ok(Log {
-        generations: read_steadily(&root, generations)?,
-        events: events(&root, u64::MAX)?,
+        generations,
+        events,
     })
+}
+
+/// The events of several ranks by their time. Each rank's stay in the order of its journal.
+pub(super) fn merge(journals: Vec<(usize, Vec<LoggedEvent>)>) -> Vec<LoggedEvent> {
+    let mut timed = Vec::new();
+    for (rank, events) in journals {
+        let mut latest = 0;
+        for mut event in events {
+            (latest, event.rank) = (event.time_ms.max(latest), Some(rank));
+            timed.push((latest, event));
+        }
+    }
+    timed.sort_by_key(|(time, _)| *time);
+    timed.into_iter().map(|(_, event)| event).collect()
 }
 
 fn generations(history: &History) -> Result<Vec<Generation>> {

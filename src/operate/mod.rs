@@ -8,12 +8,16 @@ mod copy;
 mod diff;
 mod export;
 mod family;
+mod find;
+mod follow;
 mod gc;
 mod group;
 mod log;
+mod ls;
 mod merge;
 mod pull;
 mod push;
+mod recent;
 mod repair;
 mod rewind;
 mod run;
@@ -23,6 +27,7 @@ mod status;
 mod stop;
 mod target;
 mod top;
+mod trouble;
 mod verify;
 
 use std::path::Path;
@@ -30,8 +35,12 @@ use std::path::Path;
 pub use copy::{Copied, CopyOptions};
 pub use diff::{Diff, diff};
 pub use export::{Export, ExportOptions, export};
+pub use follow::{Follower, follow};
 pub use gc::{Freed, Gc, KeptScratch, gc};
 pub use log::{Generation, Log, LoggedEvent, log};
+#[cfg(feature = "cli")]
+pub(crate) use ls::path_text;
+pub use ls::{ListOptions, ListedRoot, Listing, ls};
 pub use pull::pull;
 pub use push::push;
 pub use repair::{Candidate, Repair, repair};
@@ -41,6 +50,7 @@ pub use show::{ArtifactInfo, StateEntry, Summary, show};
 pub use status::{Holder, Mirrored, RankStatus, RetainedGeneration, State, Status, status};
 pub use stop::stop;
 pub use top::{Top, top};
+pub use trouble::{Ending, FailedCommits, Flag};
 pub use verify::{DamageFound, Verification, verify};
 #[cfg(test)]
 pub(crate) use {pull::pull_from, push::push_to};
@@ -58,9 +68,22 @@ fn root_at(path: &Path) -> Result<Root> {
 }
 
 /// Runs `read` on the root's generations, and again if it failed while a writer moved on.
-fn read_steadily<T>(root: &Root, mut read: impl FnMut(&History) -> Result<T>) -> Result<T> {
+fn read_steadily<T>(root: &Root, read: impl FnMut(&History) -> Result<T>) -> Result<T> {
+    read_steadily_by(History::open_existing, root, read)
+}
+
+/// Like [`read_steadily`], for a `read` that needs only manifests, and so no threads.
+fn read_manifests<T>(root: &Root, read: impl FnMut(&History) -> Result<T>) -> Result<T> {
+    read_steadily_by(History::open_serial, root, read)
+}
+
+fn read_steadily_by<T>(
+    open: fn(Root) -> Result<History>,
+    root: &Root,
+    mut read: impl FnMut(&History) -> Result<T>,
+) -> Result<T> {
     for _ in 0..TRIES {
-        let history = History::open_existing(root.clone())?;
+        let history = open(root.clone())?;
         let outcome = read(&history);
         if outcome.is_ok() || !history.is_stale()? {
             return outcome;

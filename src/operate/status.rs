@@ -2,14 +2,16 @@
 
 use std::fmt;
 use std::path::Path;
+use std::time::Duration;
 
 use serde::Serialize;
 
 use super::group::of_group;
-use super::log::{self, LoggedEvent};
-use super::{read_steadily, root_at};
+use super::recent::Recent;
+use super::trouble::{Ending, FailedCommits, Flag, Signs};
+use super::{read_manifests, root_at};
 use crate::checkpoint::job::Notes;
-use crate::store::{History, Manifest, Root, Writers};
+use crate::store::{History, Manifest, Patience, Root, Sighting, Writers};
 use crate::watch::{LastSeen, Pulse};
 use crate::{Error, Result, StopReason};
 
@@ -108,6 +110,23 @@ pub struct Status {
     pub damaged: bool,
     /// Why the last attempt failed, if it said.
     pub last_error: Option<String>,
+    /// Why the last attempt ended, if that was badly and is on record. While the job runs, it is
+    /// the latest attempt before this one that did.
+    pub last_ending: Option<Ending>,
+    /// Why the supervisor gave the job up, if nothing has been started since.
+    pub gave_up: Option<String>,
+    /// The commits that the last attempt has failed to make since it last made one.
+    pub failed_commits: Option<FailedCommits>,
+    /// The seconds since a running job advanced, while it is inside a step.
+    pub quiet_s: Option<f64>,
+    /// What needs a person.
+    pub flags: Vec<Flag>,
+    /// How many attempts have begun since the last commit.
+    #[serde(skip)]
+    pub(crate) attempts_since_commit: usize,
+    /// Whether an operator has asked the last attempt to stop.
+    #[serde(skip)]
+    pub(crate) asked_to_stop: bool,
     /// What the run is doing, or was when it was killed or failed.
     pub last_seen: Option<LastSeen>,
     /// The mirror, if one was used lately. For a group, the cursor is the lowest of its ranks'.
@@ -120,42 +139,84 @@ pub struct Status {
 
 /// Describes a root from `CURRENT`, one manifest and the end of the journal.
 pub fn status(root: impl AsRef<Path>) -> Result<Status> {
-    let root = root_at(root.as_ref())?;
-    match &root.ranks()?[..] {
-        [] => of_root(&root),
-        ranks => of_group(ranks),
+    let mut look = Look::at(root_at(root.as_ref())?)?;
+    look.confirm(Patience::Lease)?;
+    look.status(Reading {
+        size: true,
+        stall_after: None,
+    })
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Reading {
+    /// Whether to measure the root, which lists its objects.
+    pub(super) size: bool,
+    /// Takes the place of the job's own limit.
+    pub(super) stall_after: Option<Duration>,
+}
+
+/// The writers of a root, or of its ranks. They are looked at before all else: a run that ends in
+/// between has then published all that it ever will.
+pub(super) struct Look {
+    is_group: bool,
+    roots: Vec<(usize, Root)>,
+    sightings: Vec<Sighting>,
+}
+
+impl Look {
+    pub(super) fn at(root: Root) -> Result<Self> {
+        let ranks = root.ranks()?;
+        let is_group = !ranks.is_empty();
+        let roots = if is_group { ranks } else { vec![(0, root)] };
+        let sightings = roots.iter().map(|(_, root)| root.sight_writers());
+        Ok(Self {
+            is_group,
+            sightings: sightings.collect::<Result<_>>()?,
+            roots,
+        })
+    }
+
+    /// Waits for the writers that may or may not be dead, and returns whether any was not.
+    pub(super) fn confirm(&mut self, patience: Patience) -> Result<bool> {
+        let mut changed = false;
+        for ((_, root), sighting) in self.roots.iter().zip(&mut self.sightings) {
+            changed |= sighting.confirm(root, patience)?;
+        }
+        Ok(changed)
+    }
+
+    pub(super) fn status(&self, reading: Reading) -> Result<Status> {
+        let mut ranks = Vec::new();
+        for ((rank, root), sighting) in self.roots.iter().zip(&self.sightings) {
+            let (rank, status) = (*rank, of_root(root, &sighting.writers(), reading)?);
+            if !self.is_group {
+                return Ok(status);
+            }
+            ranks.push(RankStatus { rank, status });
+        }
+        of_group(&self.roots, ranks)
     }
 }
 
-pub(super) fn of_root(root: &Root) -> Result<Status> {
-    // First: a run that ends in between has then published all that it ever will.
-    let Writers { live, died } = root.writers()?;
-    let (cursors, head, damaged) = read_steadily(root, newest_manifest)?;
+fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
+    let Writers { live, died } = writers;
+    let (cursors, head, damaged) = read_manifests(root, newest_manifest)?;
     let notes = head.as_ref().and_then(Notes::of);
-    let world_size = notes.as_ref().and_then(|notes| notes.world_size);
-    let mut events = log::events(root, JOURNAL_BYTES)?;
-    let mirror = events.iter().rev().find_map(|event| {
-        let (url, cursor) = (event.detail("mirror")?, event.detail("mirrored")?);
-        Some(Mirrored { url, cursor })
-    });
-    events.retain(|event| !event.is_from_mirror());
-    let is_request = |event: &&LoggedEvent| event.event == "checkpoint_stop_requested";
-    let last = events
-        .iter()
-        .rfind(|event| !is_request(event) && !event.is_from_monitor());
-    let request = events.iter().rfind(is_request).zip(events.last());
-    let asked = request.is_some_and(|(request, last)| request.attempt == last.attempt);
+    let recent = Recent::read(root)?;
+    let pulse = pulse(root)?;
 
     let cursor = head.as_ref().map_or(0, |manifest| manifest.cursor as usize);
-    let prepared = events.iter().rev().find_map(|event| event.number("steps"));
-    let steps = notes
-        .as_ref()
-        .map(|notes| notes.steps)
-        .or(prepared.map(|n| n as usize));
+    let steps = notes.as_ref().map(|notes| notes.steps).or(recent.steps());
     // The manifest knows nothing of the attempts after it, which committed nothing.
-    let stop = last.map_or(notes.and_then(|notes| notes.stop), LoggedEvent::stop_reason);
+    let stop = match recent.last() {
+        Some(event) => event.stop_reason(),
+        None => notes.as_ref().and_then(|notes| notes.stop),
+    };
     let stop = stop.filter(|_| !died && live.is_none());
-    let (size_bytes, size_is_estimate) = root.size()?;
+    let (size_bytes, size_is_estimate) = match reading.size {
+        true => root.size()?,
+        false => (0, true),
+    };
     let state = match () {
         () if live.is_some() => State::Running,
         () if cursors.is_empty() => State::Empty,
@@ -164,16 +225,18 @@ pub(super) fn of_root(root: &Root) -> Result<Status> {
         () => State::Interrupted,
     };
     let left = steps.map(|steps| steps.saturating_sub(cursor) as f64);
-    let failed = |event: &&LoggedEvent| {
-        ["_failed", "_rejected"]
-            .iter()
-            .any(|end| event.event.ends_with(end))
+    let asked_to_stop = recent.is_asked_to_stop();
+    let signs = Signs {
+        recent: &recent,
+        writers,
+        pulse: pulse.as_ref(),
+        now_ms: root.host.wall_ms(),
     };
-    Ok(Status {
+    let mut status = Status {
         state,
         stop_reason: match state {
             State::Running | State::Finished => None,
-            _ => asked.then_some(StopReason::Operator).or(stop),
+            _ => asked_to_stop.then_some(StopReason::Operator).or(stop),
         },
         cursor,
         steps,
@@ -183,22 +246,26 @@ pub(super) fn of_root(root: &Root) -> Result<Status> {
             .map(|&c| RetainedGeneration { cursor: c as usize })
             .collect(),
         holder: live.as_ref().map(Holder::of),
-        last_commit_age_s: head
-            .map(|m| root.host.wall_ms().saturating_sub(m.time_ms) as f64 / 1000.0),
-        time_left_s: left.zip(pace(&events)).map(|(steps, pace)| steps * pace),
+        last_commit_age_s: head.map(|m| signs.now_ms.saturating_sub(m.time_ms) as f64 / 1000.0),
+        time_left_s: left.zip(recent.pace()).map(|(steps, pace)| steps * pace),
         size_bytes,
         size_is_estimate,
         damaged,
-        last_error: last.filter(failed).map(|event| event.message.clone()),
-        last_seen: match pulse(root)? {
-            Some(pulse) => Some(pulse.last_seen),
-            None => (events.iter().rfind(|event| !is_request(event)))
-                .and_then(|e| e.detail("last_seen")),
-        },
-        mirror,
-        world_size,
+        last_error: recent.last_error(),
+        last_ending: recent.ending(live.is_some()),
+        gave_up: recent.gave_up().filter(|_| live.is_none()),
+        failed_commits: recent.failed_commits(),
+        quiet_s: signs.quiet_s(),
+        flags: Vec::new(),
+        attempts_since_commit: recent.attempts_since_commit(),
+        asked_to_stop,
+        last_seen: (pulse.as_ref().map(|pulse| pulse.last_seen.clone())).or(recent.last_seen()),
+        mirror: recent.mirror(),
+        world_size: notes.and_then(|notes| notes.world_size),
         ranks: Vec::new(),
-    })
+    };
+    status.flags = signs.flags(&status, reading.stall_after);
+    Ok(status)
 }
 
 /// The newest pulse that a writer has, or has left.
@@ -221,21 +288,6 @@ fn newest_manifest(history: &History) -> Result<(Vec<u64>, Option<Manifest>, boo
         }
     }
     Ok((cursors, None, damaged))
-}
-
-/// The seconds that a step and its share of the commits have lately taken.
-fn pace(events: &[LoggedEvent]) -> Option<f64> {
-    let commits = events
-        .iter()
-        .rev()
-        .filter(|event| event.event == "checkpoint_committed");
-    let (mut seconds, mut steps) = (0.0, 0);
-    for commit in commits.take(20) {
-        let times = commit.step_seconds();
-        seconds += times.iter().sum::<f64>() + commit.number("blocked_s").unwrap_or(0.0);
-        steps += times.len();
-    }
-    (steps > 0).then(|| seconds / steps as f64)
 }
 
 impl Holder {

@@ -42,6 +42,15 @@ impl History {
         Self::of(inspect(&root)?.ok_or_else(|| root.absent())?, root)
     }
 
+    /// Like [`History::open_existing`], but it starts no threads: for a reader of manifests alone.
+    pub(crate) fn open_serial(root: Root) -> Result<Self> {
+        Ok(Self {
+            current: inspect(&root)?.ok_or_else(|| root.absent())?,
+            hashers: Hashers::new(0)?,
+            root,
+        })
+    }
+
     fn of(current: Current, root: Root) -> Result<Self> {
         Ok(Self {
             current,

@@ -14,9 +14,16 @@ use crate::{Error, Result};
 
 /// A heartbeat that is older than this by our clock is not put down to the other host's clock.
 const SKEW: Duration = Duration::from_secs(300);
+/// How a pulse begins if its writer repeats it every second, and how long to wait for the next.
+const BEATING_PULSE: &[u8] = br#"{"beat":"#;
+const PULSE_WAIT: Duration = Duration::from_millis(1500);
 
+#[derive(Clone)]
 pub(crate) struct Holder {
     pub(crate) process: Process,
+    /// For how long its heartbeat has been silent, if it lives on this host all the same. It is
+    /// then suspended, or its file system hangs.
+    pub(crate) frozen: Option<Duration>,
     folder: PathBuf,
 }
 
@@ -28,40 +35,112 @@ pub(crate) struct Writers {
     pub(crate) died: bool,
 }
 
+/// A look at a root's writers that has not waited. One on another host whose heartbeat is old may
+/// be dead, or have another clock. It counts as dead until [`Sighting::confirm`] finds otherwise.
+/// The wait for that runs from the look, so many roots can share one.
+pub(crate) struct Sighting {
+    certain: Writers,
+    doubts: Vec<Doubt>,
+    /// By the host's monotonic clock.
+    time: Duration,
+}
+
+struct Doubt {
+    holder: Holder,
+    renewed_ms: u64,
+    pulse: Option<Vec<u8>>,
+}
+
+/// What a writer in doubt is given the time for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// To renew its lease.
+    Lease,
+    /// To write its pulse, which is sooner, or else to renew its lease.
+    Pulse,
+}
+
 impl Root {
     /// Unlike an opener, this trusts wall clocks, to spare a wait: a wrong answer changes nothing.
     pub(crate) fn writers(&self) -> Result<Writers> {
-        let mut writers = Writers::default();
+        let mut sighting = self.sight_writers()?;
+        sighting.confirm(self, Patience::Lease)?;
+        Ok(sighting.writers())
+    }
+
+    pub(crate) fn sight_writers(&self) -> Result<Sighting> {
+        let (mut certain, mut doubts) = (Writers::default(), Vec::new());
         for folder in self.token_folders(WORK)? {
-            match self.record(&folder)? {
-                Some(record) if self.is_alive(&folder, &record)? => {
-                    writers.live = Some(Holder {
-                        process: record.process,
-                        folder,
-                    });
-                }
-                other => writers.died |= other.is_some(),
+            let Some(record) = self.record(&folder)? else {
+                continue;
+            };
+            let renewed_ms = record.renewed_ms;
+            let age = Duration::from_millis(self.host.wall_ms().abs_diff(renewed_ms));
+            let liveness = self.host.liveness(&record.process);
+            let holder = Holder {
+                process: record.process,
+                frozen: Some(age).filter(|age| liveness == Liveness::Alive && *age >= DEAD_AFTER),
+                folder,
+            };
+            match liveness {
+                Liveness::Alive => certain.live = Some(holder),
+                Liveness::Unknown if age < DEAD_AFTER => certain.live = Some(holder),
+                Liveness::Unknown if age < SKEW => doubts.push(Doubt {
+                    pulse: self.read_pulse(&holder.attempt()),
+                    holder,
+                    renewed_ms,
+                }),
+                _ => certain.died = true,
             }
         }
-        Ok(writers)
+        Ok(Sighting {
+            certain,
+            doubts,
+            time: self.host.now(),
+        })
     }
 
     fn record(&self, folder: &Path) -> Result<Option<Record>> {
         let bytes = read_record(self, folder).at("read", &folder.join(LEASE))?;
         Ok(bytes.and_then(|bytes| Record::decode(&bytes)))
     }
+}
 
-    fn is_alive(&self, folder: &Path, record: &Record) -> Result<bool> {
-        let age = Duration::from_millis(self.host.wall_ms().abs_diff(record.renewed_ms));
-        Ok(match self.host.liveness(&record.process) {
-            Liveness::Unknown if (DEAD_AFTER..SKEW).contains(&age) => {
-                self.host.sleep(RENEW_EVERY * 3 / 2);
-                self.record(folder)?
-                    .is_some_and(|now| now.renewed_ms != record.renewed_ms)
+impl Sighting {
+    pub(crate) fn writers(&self) -> Writers {
+        Writers {
+            live: self.certain.live.clone(),
+            died: self.certain.died || !self.doubts.is_empty(),
+        }
+    }
+
+    /// Settles every doubt, and returns whether a writer that counted as dead was not.
+    pub(crate) fn confirm(&mut self, root: &Root, patience: Patience) -> Result<bool> {
+        let mut changed = false;
+        for doubt in std::mem::take(&mut self.doubts) {
+            let pulse = (doubt.pulse).filter(|pulse| pulse.starts_with(BEATING_PULSE));
+            let wait = match pulse {
+                Some(_) if patience == Patience::Pulse => PULSE_WAIT,
+                _ => RENEW_EVERY * 3 / 2,
+            };
+            (root.host).sleep((self.time + wait).saturating_sub(root.host.now()));
+            let has_pulsed = || {
+                let both = pulse.zip(root.read_pulse(&doubt.holder.attempt()));
+                both.is_some_and(|(before, now)| before != now)
+            };
+            match root.record(&doubt.holder.folder)? {
+                Some(now) if now.renewed_ms == doubt.renewed_ms && !has_pulsed() => {
+                    self.certain.died = true;
+                }
+                Some(_) => (self.certain.live, changed) = (Some(doubt.holder), true),
+                // It has ended in good order, or a new writer has replaced it.
+                None => {
+                    let now = root.sight_writers()?.writers();
+                    (self.certain.live, changed) = (now.live, true);
+                }
             }
-            Liveness::Unknown => age < DEAD_AFTER,
-            known => known == Liveness::Alive,
-        })
+        }
+        Ok(changed)
     }
 }
 
@@ -75,22 +154,23 @@ impl Holder {
         }
         // The request goes with the folder, so this is what tells a script not to requeue a run
         // that then ends in some other way.
-        let attempt = self
-            .folder
-            .file_name()
-            .unwrap_or_default()
-            .to_string_lossy();
         let event = Event::new(
             "checkpoint_stop_requested",
             0,
             "an operator asked for a stop",
         );
         let journal = root.join(JOURNAL);
-        let line = journal::line(root, &attempt, &event)?;
+        let line = journal::line(root, &self.attempt(), &event)?;
         root.disk
             .write(&journal, Create::Append, &line)
             .at("write", &journal)?;
         Ok(true)
+    }
+
+    /// The name of its attempt.
+    pub(crate) fn attempt(&self) -> String {
+        let name = self.folder.file_name().unwrap_or_default();
+        name.to_string_lossy().into()
     }
 
     pub(crate) fn is_same(&self, other: &Self) -> bool {

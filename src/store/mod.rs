@@ -66,7 +66,7 @@ pub(crate) use fork::ProcessLocal;
 pub(crate) use generation::{Accept, Found, Generation, Loader, Whole, read_newest};
 pub(crate) use hashers::Hashers;
 pub(crate) use history::{History, Parts};
-pub(crate) use holder::{Holder, Writers};
+pub(crate) use holder::{Holder, Patience, Sighting, Writers};
 pub(crate) use host::{Host, Liveness, OsHost, Process, Task};
 pub(crate) use index::{Entry, Table};
 pub(crate) use journal::Journal;

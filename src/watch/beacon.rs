@@ -11,6 +11,8 @@ use crate::store::Workspace;
 use crate::workers::{Report, Watchdog};
 
 const ROUND: Duration = Duration::from_millis(250);
+/// A pulse that has not changed is written again after this, and so within a second.
+const REPEAT_AFTER: Duration = Duration::from_millis(700);
 /// How long after the last look the pulse still carries the history, and how much of it.
 const WATCHED_FOR: Duration = Duration::from_secs(5);
 const POINTS: usize = 301;
@@ -20,12 +22,14 @@ pub(super) struct Beacon {
     pub(super) instruments: Instruments,
     pub(super) plan: Arc<OnceLock<Plan>>,
     pub(super) workspace: Arc<Workspace>,
+    pub(super) stall_after: Option<Duration>,
 }
 
 impl Beacon {
     /// Returns once `stop` is hung up.
     pub(super) fn run(&self, watchdog: &Watchdog, stop: &Receiver<()>) {
         let (sampler, mut watched, mut written) = (&self.instruments.sampler, None, None);
+        let (mut beat, mut wrote, mut advanced) = (0, Instant::now(), Instant::now());
         loop {
             if self.workspace.take_watched() {
                 sampler.kick();
@@ -34,9 +38,17 @@ impl Beacon {
             let is_watched = watched.is_some_and(|then| then.elapsed() < WATCHED_FOR);
             let workers = watchdog.check();
             let last_seen = self.last_seen(&workers);
-            if is_watched || written.as_ref() != Some(&last_seen) {
+            // Kept from round to round, since a worker that leaves takes its record along.
+            let on_board = Instant::now().checked_sub(self.instruments.board.quiet());
+            advanced = advanced.max(on_board.unwrap_or(advanced));
+            if is_watched || wrote.elapsed() > REPEAT_AFTER || written.as_ref() != Some(&last_seen)
+            {
+                (beat, wrote) = (beat + 1, Instant::now());
                 let readings = sampler.history(if is_watched { POINTS } else { 0 });
                 let pulse = Pulse {
+                    beat,
+                    quiet_s: last_seen.step.map(|_| advanced.elapsed().as_secs_f64()),
+                    stall_after_s: self.stall_after.map(|limit| limit.as_secs_f64()),
                     last_seen,
                     workers,
                     readings,

@@ -82,6 +82,7 @@ impl Watch {
             instruments,
             plan,
             workspace: workspace.clone(),
+            stall_after,
         };
         let monitor = Monitor::new(beacon.clone(), journal.clone());
         let work = move || {

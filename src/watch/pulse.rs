@@ -12,6 +12,12 @@ use crate::workers::{Board, Report};
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Pulse {
+    /// Counts the pulses, which come every second at least. The first release wrote none.
+    pub(crate) beat: u64,
+    /// Inside a step, the seconds since the loop or any worker advanced.
+    pub(crate) quiet_s: Option<f64>,
+    /// The job's own limit on that.
+    pub(crate) stall_after_s: Option<f64>,
     pub(crate) last_seen: LastSeen,
     pub(crate) workers: Vec<Report>,
     /// Only while someone watches.

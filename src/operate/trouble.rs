@@ -1,0 +1,179 @@
+//! What is wrong with a run, and needs a person.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::log::LoggedEvent;
+use super::recent::Recent;
+use super::status::{State, Status};
+use crate::store::Writers;
+use crate::watch::Pulse;
+
+/// A job with no limit of its own is stalled after this many times its longest recent step.
+const STALL_STEPS: f64 = 10.0;
+/// But never sooner than this, since steps differ, or than the next while none has been timed.
+const STALL_LEAST_S: f64 = 600.0;
+const STALL_UNTIMED_S: f64 = 6.0 * 3600.0;
+/// How long a running job's commit may wait for its upload.
+const MIRROR_LAG_MS: u64 = 30 * 60 * 1000;
+
+/// A reason for a person to look at a run.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Flag {
+    /// It has not advanced for too long, or was killed for that and has not committed since.
+    Stalled,
+    /// It ended before it was done, and nobody had asked it to.
+    Dead,
+    /// Its commits fail, its last attempt failed, or its supervisor gave up.
+    Failing,
+    /// The mirror lacks durable steps, and is not catching up.
+    MirrorBehind,
+    /// `CURRENT` or the newest manifest is damaged, or the ranks have lost what they agreed on.
+    Damaged,
+    /// The root cannot be read. Only [`ls`](super::ls) gives this.
+    Unreadable,
+}
+
+impl Flag {
+    pub(crate) const ALL: [Self; 6] = [
+        Self::Stalled,
+        Self::Dead,
+        Self::Failing,
+        Self::MirrorBehind,
+        Self::Damaged,
+        Self::Unreadable,
+    ];
+}
+
+impl fmt::Display for Flag {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::MirrorBehind => f.pad("mirror behind"),
+            other => f.pad(&format!("{other:?}").to_lowercase()),
+        }
+    }
+}
+
+/// Why an attempt ended badly.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Ending {
+    /// `error`, `exit`, `signal`, `out_of_memory` or `stall`. A later release may add others.
+    pub cause: String,
+    /// It in words.
+    pub message: String,
+    /// When it was recorded, in milliseconds since 1970.
+    pub time_ms: u64,
+}
+
+impl Ending {
+    pub(super) fn of(event: &LoggedEvent) -> Option<Self> {
+        (event.name() == "attempt_ended").then(|| Self {
+            cause: event.detail("cause").unwrap_or_default(),
+            message: event.message.clone(),
+            time_ms: event.time_ms,
+        })
+    }
+}
+
+/// Commits that failed in a row.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct FailedCommits {
+    /// How many.
+    pub count: usize,
+    /// Why the latest did.
+    pub error: String,
+}
+
+/// What a root's flags are judged by, besides its status.
+pub(super) struct Signs<'a> {
+    pub(super) recent: &'a Recent,
+    pub(super) writers: &'a Writers,
+    pub(super) pulse: Option<&'a Pulse>,
+    pub(super) now_ms: u64,
+}
+
+impl Signs<'_> {
+    pub(super) fn quiet_s(&self) -> Option<f64> {
+        let frozen = self.writers.live.as_ref()?.frozen;
+        match (self.pulse.and_then(|pulse| pulse.quiet_s), frozen) {
+            // A frozen job's pulse is as old as its heartbeat.
+            (quiet, Some(frozen)) => Some(quiet.unwrap_or(0.0) + frozen.as_secs_f64()),
+            (quiet, None) => quiet,
+        }
+    }
+
+    /// `stall_after` takes the place of the job's own limit.
+    pub(super) fn flags(&self, status: &Status, stall_after: Option<Duration>) -> Vec<Flag> {
+        let is_raised = |flag: &Flag| match flag {
+            Flag::Stalled => self.is_stalled(status, stall_after),
+            Flag::Dead => self.is_dead(status),
+            Flag::Failing => self.is_failing(status),
+            Flag::MirrorBehind => self.is_mirror_behind(status),
+            Flag::Damaged => status.damaged,
+            Flag::Unreadable => false,
+        };
+        Flag::ALL.into_iter().filter(is_raised).collect()
+    }
+
+    fn is_stalled(&self, status: &Status, stall_after: Option<Duration>) -> bool {
+        let is_stall = |ending: &Ending| ending.cause == "stall";
+        let Some(holder) = &self.writers.live else {
+            return status.last_ending.as_ref().is_some_and(is_stall);
+        };
+        let by_pace = || match self.recent.longest() {
+            Some(longest) => STALL_LEAST_S.max(STALL_STEPS * longest),
+            None => STALL_UNTIMED_S,
+        };
+        let own = self.pulse.and_then(|pulse| pulse.stall_after_s);
+        let limit = stall_after.map(|limit| limit.as_secs_f64()).or(own);
+        holder.frozen.is_some()
+            || (status.quiet_s).is_some_and(|quiet| quiet >= limit.unwrap_or_else(by_pace))
+            || (self.recent.ending_since_commit().as_ref()).is_some_and(is_stall)
+    }
+
+    fn is_dead(&self, status: &Status) -> bool {
+        let is_run = |last: &LoggedEvent| !matches!(last.name(), "rewound" | "repaired");
+        match status.state {
+            State::Running => false,
+            _ if status.stop_reason.is_some() => false,
+            // It was killed in its export.
+            State::Finished => self.writers.died,
+            // A root that was only pulled, or only opened, has had no attempt.
+            _ => self.writers.died || self.recent.last().is_some_and(is_run),
+        }
+    }
+
+    fn is_failing(&self, status: &Status) -> bool {
+        let has_failed = match status.state {
+            // One crash is for the supervisor to mend, but not a second with no commit between.
+            State::Running => {
+                status.attempts_since_commit > 1 && self.recent.ending_since_commit().is_some()
+            }
+            _ => (status.last_ending.as_ref())
+                .is_some_and(|ending| matches!(&*ending.cause, "error" | "exit")),
+        };
+        has_failed
+            || status.failed_commits.is_some()
+            || status.last_error.is_some()
+            || status.gave_up.is_some()
+    }
+
+    fn is_mirror_behind(&self, status: &Status) -> bool {
+        let Some(mirror) = &status.mirror else {
+            return false;
+        };
+        let (lags, news) = (mirror.cursor < status.cursor, self.recent.mirror_news());
+        let is_old = |time_ms| self.now_ms.saturating_sub(time_ms) > MIRROR_LAG_MS;
+        let has_waited = || (self.recent.first_commit_after(mirror.cursor)).is_some_and(is_old);
+        match status.state {
+            State::Running => lags && (news == Some("mirror_failed") || has_waited()),
+            _ => lags || news == Some("mirror_behind"),
+        }
+    }
+}
