@@ -2,10 +2,9 @@
 //!
 //! `cargo bench --bench status`. `docs/performance.md` has the figures.
 
-use std::error::Error;
-use std::process::Command;
-use std::time::Instant;
+mod command;
 
+use command::{Outcome, median_ms, run};
 use stepkeep::{Adapter, Artifact, Artifacts, Capture, Checkpoint, Config, Identity, Looper, Plan};
 
 const STEPS: usize = 200;
@@ -40,23 +39,11 @@ impl Adapter for Experts {
 }
 
 /// The median milliseconds of a whole run of the command.
-fn time(arguments: &[&std::ffi::OsStr]) -> Result<f64, Box<dyn Error>> {
-    let mut times = Vec::new();
-    for _ in 0..RUNS {
-        let began = Instant::now();
-        let output = Command::new(env!("CARGO_BIN_EXE_stepkeep"))
-            .args(arguments)
-            .output()?;
-        times.push(began.elapsed());
-        if !output.status.success() {
-            return Err(String::from_utf8_lossy(&output.stderr).into());
-        }
-    }
-    times.sort();
-    Ok(times[RUNS / 2].as_secs_f64() * 1000.0)
+fn time(arguments: &[&std::ffi::OsStr]) -> Outcome<f64> {
+    median_ms(RUNS, || Ok(run(arguments)?.0))
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
+fn main() -> Outcome<()> {
     let root = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let checkpoint = Checkpoint::open(Config::new(root.path()))?;
     let handle = checkpoint.handle();

@@ -2,10 +2,13 @@
 
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod advice;
 mod changing;
 #[path = "../common/mod.rs"]
 mod common;
 mod export;
+mod following;
+mod listing;
 mod reading;
 mod roots;
 mod running;

@@ -1,9 +1,11 @@
 //! Roots in each condition that an operator meets.
 
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use stepkeep::{Adapter, Artifact, Artifacts, Capture, Checkpoint, Config, Identity, Looper};
 use stepkeep::{Outcome, Plan, Result, Step, StopReason, Tensor};
 use tempfile::TempDir;
@@ -180,6 +182,42 @@ impl Place {
         fs::write(path, bytes).unwrap();
     }
 
+    /// Replaces the folder `to` with a copy of `from`. They share their objects, which never change.
+    pub fn copy(&self, from: &str, to: &str) {
+        let _ = fs::remove_dir_all(self.path(to));
+        fs::create_dir_all(self.path(to)).unwrap();
+        for entry in fs::read_dir(self.path(from)).unwrap() {
+            let name = entry.unwrap().file_name().into_string().unwrap();
+            let (source, copy) = (format!("{from}/{name}"), format!("{to}/{name}"));
+            if self.path(&source).is_dir() {
+                self.copy(&source, &copy);
+            } else if from.ends_with("objects") {
+                fs::hard_link(self.path(&source), self.path(&copy)).unwrap();
+            } else {
+                fs::copy(self.path(&source), self.path(&copy)).unwrap();
+            }
+        }
+    }
+
+    /// Adds an event to a root's journal.
+    pub fn record(&self, root: &str, event: &str, detail: Value) {
+        let usual =
+            json!({"event": event, "time_ms": now_ms(), "attempt": "", "cursor": 3, "message": ""});
+        let journal = self.path(root).join("journal.jsonl");
+        let file = fs::File::options().append(true).create(true).open(journal);
+        let line = format!("{}\n", merged(usual, detail));
+        file.unwrap().write_all(line.as_bytes()).unwrap();
+    }
+
+    /// Changes fields in the `LEASE` or the `PULSE` of a root's only writer.
+    pub fn edit_writer(&self, root: &str, file: &str, fields: Value) {
+        let mut writers = fs::read_dir(self.path(root).join("work")).unwrap();
+        let path = writers.next().unwrap().unwrap().path().join(file);
+        let before = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        fs::write(self.path("edited"), merged(before, fields).to_string()).unwrap();
+        fs::rename(self.path("edited"), path).unwrap();
+    }
+
     pub fn manifest(&self) -> PathBuf {
         let current: serde_json::Value =
             serde_json::from_slice(&fs::read(self.path("root/CURRENT")).unwrap()).unwrap();
@@ -202,6 +240,17 @@ impl Place {
             .says(0, &["the same after 5"]);
         ran
     }
+}
+
+pub fn now_ms() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap().as_millis() as u64
+}
+
+fn merged(mut object: Value, fields: Value) -> Value {
+    for (key, value) in fields.as_object().unwrap() {
+        object[key] = value.clone();
+    }
+    object
 }
 
 /// Waits until the pulse of the root's writer holds this text, and the writer's memory.
