@@ -181,3 +181,35 @@ impl Holder {
         busy(root, Some(&self.process))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::sim::{Locks, Machine};
+    use crate::store::{Retention, Writer};
+
+    #[test]
+    fn roots_with_writers_in_doubt_share_one_wait() {
+        let machine = Machine::new(Locks::Unsupported);
+        let (far, here) = (machine.process_on("far"), machine.process_on("here"));
+        let paths = ["/data/a", "/data/b", "/data/c"].map(Path::new);
+        let open = |path| Writer::open(path, far.env(), Retention::default()).unwrap();
+        let _writers = paths.map(open);
+        far.kill();
+        here.env().host.sleep(2 * DEAD_AFTER);
+
+        let (roots, began) = (
+            paths.map(|p| Root::new(p, here.env()).unwrap()),
+            machine.now(),
+        );
+        let sightings = roots.each_ref().map(|root| root.sight_writers().unwrap());
+        assert_eq!(machine.now(), began);
+        for (root, mut sighting) in roots.iter().zip(sightings) {
+            assert!(!sighting.confirm(root, Patience::Pulse).unwrap());
+            let Writers { live, died } = sighting.writers();
+            assert!(died && live.is_none());
+        }
+        // They have no pulse, so they get the time for a lease.
+        assert_eq!(machine.now() - began, RENEW_EVERY * 3 / 2);
+    }
+}

@@ -85,6 +85,8 @@ fn advice_never_goes_in_a_circle() {
         "stop @",
     ];
     for kind in [Kind::Stopped, Kind::Killed, Kind::Finished] {
+        // Only the advice of `status` depends on the state.
+        let commands = &commands[..if kind == Kind::Stopped { 9 } else { 1 }];
         let place = Place::new(kind);
         place.copy("root", "whole");
         for (harm, from_status) in harms {

@@ -45,18 +45,13 @@ fn every_root_is_found_once_and_a_bad_one_ends_nothing() {
     ] {
         place.copy("work/objects/deep", copy);
     }
-    for copy in [
-        "lost",
-        "newer",
-        "root/objects/hidden",
-        "root/scratch/hidden",
-    ] {
+    for copy in ["lost", "odd", "root/objects/hidden", "root/scratch/hidden"] {
         place.copy("work/objects/deep", copy);
     }
     fs::remove_file(place.path("lost/CURRENT")).unwrap();
-    let current = fs::read_to_string(place.path("newer/CURRENT")).unwrap();
-    let newer = current.replace(r#""version":1"#, r#""version":9"#);
-    fs::write(place.path("newer/CURRENT"), newer).unwrap();
+    // Permissions would not hold for the superuser.
+    fs::remove_file(place.path("odd/CURRENT")).unwrap();
+    symlink("CURRENT", place.path("odd/CURRENT")).unwrap();
     fs::create_dir_all(place.path("database/rank-0")).unwrap();
     fs::write(place.path("database/CURRENT"), "MANIFEST-000004\n").unwrap();
     for (target, link) in [("..", "work/up"), ("root", "alias"), ("gone", "broken")] {
@@ -70,7 +65,7 @@ fn every_root_is_found_once_and_a_bad_one_ends_nothing() {
         "group finished []",
         "group/rank-1/own finished []",
         "lost null [damaged]",
-        "newer null [unreadable]",
+        "odd null [unreadable]",
         "root interrupted [dead]",
         "root/nested finished []",
         "work/objects/deep finished []",
@@ -81,7 +76,8 @@ fn every_root_is_found_once_and_a_bad_one_ends_nothing() {
     let parts = [
         "root state progress last commit time left flags far/root stopped (caller) 3/5",
         "lost - - - - damaged:",
-        "upgrade stepkeep root interrupted 3/5",
+        "odd - - - - unreadable: cannot",
+        "root interrupted 3/5",
     ];
     place.run("ls").says(0, &parts);
     place.run("ls --check").says(1, &parts);
