@@ -37,7 +37,8 @@ impl Root {
 
     pub(crate) fn read_pulse(&self, attempt: &str) -> Option<Vec<u8>> {
         let path = self.join(WORK).join(attempt).join(PULSE);
-        self.disk.read_prefix(&path, MAX_BYTES).ok()
+        self.read_latest(&path, |file| file.prefix(MAX_BYTES))
+            .ok()?
     }
 
     pub(crate) fn say_watched(&self, attempt: &str) {
