@@ -196,7 +196,7 @@ mod tests {
         let open = |path| Writer::open(path, far.env(), Retention::default()).unwrap();
         let _writers = paths.map(open);
         far.kill();
-        here.env().host.sleep(2 * DEAD_AFTER);
+        machine.set_wall_ms(here.env().host.wall_ms() + 2 * DEAD_AFTER.as_millis() as u64);
 
         let (roots, began) = (
             paths.map(|p| Root::new(p, here.env()).unwrap()),

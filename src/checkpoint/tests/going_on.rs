@@ -211,20 +211,23 @@ fn artifact_that_waits_for_a_commit_can_be_read_on_a_full_disk() {
 
 #[test]
 fn stale_handle_of_a_network_file_system_is_never_taken_for_absence() {
-    let mut refusals = 0;
-    for nth in 0..90 {
+    for nth in 0.. {
         let machine = machine_at(3, 5);
-        let (process, mut calls) = (machine.process(), 0..);
+        let (process, mut calls, (hit, was_hit)) =
+            (machine.process(), 0.., std::sync::mpsc::channel());
         process.fail_once(Fault::Fail(libc::ESTALE), move |_| {
-            calls.next() == Some(nth)
+            calls.next() == Some(nth) && hit.send(()).is_ok()
         });
         match looper(&process, config(), 5).and_then(|looper| looper.start(&mut Toy::new())) {
             Ok(run) => assert_eq!(run.cursor(), 3, "call {nth}"),
-            Err(error) => refusals += usize::from(matches!(error, Error::Storage { .. })),
+            Err(Error::Storage { .. } | Error::Fenced { .. }) => {}
+            Err(error) => panic!("call {nth}: {error}"),
         }
         assert_durable(&machine, 3);
+        if was_hit.try_recv().is_err() {
+            return assert!(nth > 60, "a resume has only {nth} calls");
+        }
     }
-    assert!(refusals > 30);
 }
 
 #[test]

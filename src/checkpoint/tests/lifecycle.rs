@@ -78,7 +78,7 @@ fn commits_come_at_the_interval_at_kept_cursors_on_request_and_at_the_end() {
 
 #[test]
 fn options_parse_as_people_type_them() {
-    for text in ["step:3", "layer:3", " Layer : 3 ", "STEPS:3"] {
+    for text in ["step:3", "layer:3", " Layer : 3 ", "STEPS:3", "3"] {
         assert_eq!(
             text.parse::<Interval>().unwrap(),
             Interval::steps(3).unwrap()
@@ -86,7 +86,7 @@ fn options_parse_as_people_type_them() {
     }
     for text in [
         "",
-        "3",
+        "0",
         "step:0",
         "step:-1",
         "step:1.5",

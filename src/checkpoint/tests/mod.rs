@@ -207,7 +207,9 @@ impl Attempt {
 }
 
 fn machine() -> Machine {
-    Machine::new(Locks::Local)
+    thread_local!(static MADE: std::cell::Cell<u64> = const { std::cell::Cell::new(0) });
+    // A mirror tells its writers apart by their tokens.
+    Machine::new(Locks::Local).with_seed(MADE.replace(MADE.get() + 1) << 32)
 }
 
 /// A machine whose root holds `cursor` of `steps` steps.

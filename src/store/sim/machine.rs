@@ -115,6 +115,12 @@ impl Machine {
             .with_direct(state.direct)
     }
 
+    /// Gives it other random numbers, so that its writers have other tokens than another machine's.
+    pub(crate) fn with_seed(self, seed: u64) -> Self {
+        self.state().rng = Rng::with_seed(seed);
+        self
+    }
+
     pub(crate) fn with_direct(self, direct: Direct) -> Self {
         self.state().direct = direct;
         self
