@@ -8,6 +8,21 @@ use std::fmt::Display;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+pub(crate) const ATTEMPT_ENDED: &str = "attempt_ended";
+
+/// Why an attempt ended badly.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Cause {
+    /// An error or an exception, whose text is known.
+    Error,
+    /// A bad exit code, and nothing more is known.
+    Exit,
+    Signal,
+    OutOfMemory,
+    Stall,
+}
+
 pub(crate) struct Event {
     pub(crate) name: &'static str,
     pub(crate) cursor: u64,
@@ -32,6 +47,11 @@ impl Event {
     pub(crate) fn failure(name: &'static str, cursor: u64, reason: &impl Display) -> Self {
         let reason = reason.to_string();
         Self::new(name, cursor, &reason).with("reason", reason)
+    }
+
+    /// The event for an attempt that ended badly.
+    pub(crate) fn attempt_ended(cursor: u64, cause: Cause, message: impl Into<String>) -> Self {
+        Self::new(ATTEMPT_ENDED, cursor, message).with("cause", cause)
     }
 
     pub(crate) fn with(mut self, key: &str, value: impl Serialize) -> Self {
@@ -65,6 +85,15 @@ impl Event {
 /// Reports something that went wrong without failing the call.
 pub(crate) fn warn(message: &str) {
     tracing::warn!(target: "stepkeep", "{message}");
+}
+
+/// The start of a text that may have any length, such as an exception's.
+pub(crate) fn shortened(text: &str) -> String {
+    const CHARS: usize = 2000;
+    match text.char_indices().nth(CHARS) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text.into(),
+    }
 }
 
 /// The first few items, on one line.

@@ -31,6 +31,7 @@ mod looper;
 mod mirror;
 pub mod operate;
 mod paths;
+mod slurm;
 pub mod state;
 mod store;
 mod sync;

@@ -187,6 +187,10 @@ impl Engine {
         });
     }
 
+    fn note_failure(&self, reason: &str) {
+        self.handle.note_failure(reason);
+    }
+
     fn request_commit(&self) {
         self.handle.request_commit();
     }

@@ -60,6 +60,11 @@ mod _native {
         Ok(stepkeep::parse_duration(text).raise()?.as_secs_f64())
     }
 
+    #[pyfunction]
+    fn report_failure(reason: &str) {
+        stepkeep::operate::report_failure(reason);
+    }
+
     /// Runs the `stepkeep` command, and returns its exit code.
     #[pyfunction]
     fn command(py: Python, arguments: Vec<std::ffi::OsString>) -> u8 {

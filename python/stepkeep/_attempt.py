@@ -2,12 +2,14 @@
 
 import atexit
 import os
+import sys
+import traceback
 import weakref
 from collections.abc import Callable
 from signal import Signals
 
 from . import _native, _signals
-from ._errors import Invalid, NotFound
+from ._errors import EXIT_STOPPED, Invalid, NotFound, Stopped
 from ._events import Event
 from ._group import Group
 
@@ -69,6 +71,8 @@ class Attempt:
     def close(self, cursor: int, error: BaseException | None) -> None:
         """Waits for the commit in flight, and frees the root. It may be called again."""
         try:
+            if self._engine is not None and (reason := _failure(error)) is not None:
+                self._engine.note_failure(reason)
             if self._group is not None and not self.is_forked:
                 self._group.leave(cursor, error)
         finally:
@@ -91,6 +95,22 @@ class Attempt:
     def _forget_if_closed(self) -> None:
         if self._engine is not None and self._engine.is_closed:
             _holding.discard(self)
+
+
+def _failure(error: BaseException | None) -> str | None:
+    """An exception as the last line of its traceback has it, unless it is no failure."""
+    is_plain_exit = isinstance(error, SystemExit) and error.code in (None, 0, EXIT_STOPPED)
+    if error is None or is_plain_exit or isinstance(error, Stopped | GeneratorExit):
+        return None
+    text = "".join(traceback.format_exception_only(error)).strip()
+    # A file's name that is not UTF-8 would be refused.
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _report_uncaught() -> None:
+    """Tells `stepkeep run` of an exception that ends the program, also one outside any run."""
+    if (reason := _failure(getattr(sys, "last_value", None))) is not None:
+        _native.report_failure(reason)
 
 
 def _weakly(listener: Callable[[Event], object]) -> Callable[[Event], object]:
@@ -120,3 +140,4 @@ class _CloseAtExit:
 
 
 atexit.register(_CloseAtExit())
+atexit.register(_report_uncaught)

@@ -1,4 +1,4 @@
-"""The wheel's `stepkeep` command, and `examples/requeue.sbatch` with stand-in Slurm commands."""
+"""`examples/requeue.sbatch` with stand-in Slurm commands. `clusters/` has the real ones."""
 
 import os
 import subprocess
@@ -25,43 +25,65 @@ with stepkeep.Run(root, 3, device_check=check, background=False) as run:
 print("exported")
 """
 
+STAND_INS = {
+    # Like torchrun, it hides the job's own code.
+    "srun": '"$@" || exit "$FAILURE"',
+    "squeue": r"""printf '%s\037' 77 77 N/A RUNNING None "$END" N/A "$(wc -l <requeues)" 1 1 """
+    '"$(cat comment)"',
+    "scontrol": """case $* in
+        "requeue Incomplete 77") echo >>requeues;;
+        "update JobId=77 Comment="*) echo "${3#Comment=}" >comment;;
+        *) exit 1;;
+    esac""",
+}
+
 
 @pytest.fixture
 def allocate(tmp_path, root):
     """Runs the script once, and returns its exit code, its output and whether it requeued."""
     (tmp_path / "job.py").write_text(JOB)
-    # Like torchrun, this srun turns every failure into 1.
-    for name, body in {"srun": '"$@" || exit 1', "scontrol": 'echo "scontrol $*"'}.items():
+    (tmp_path / "comment").touch()
+    (requeues := tmp_path / "requeues").touch()
+    for name, body in STAND_INS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
 
-    def run(behaviour="plain", seconds=10_000):
-        slurm = {
+    def run(behaviour="plain", seconds=10_000, failure=1, job="77"):
+        variables = os.environ | {
             "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "SLURM_JOB_ID": "77",
-            "SLURM_JOB_END_TIME": str(int(time.time()) + seconds),
+            "SLURM_JOB_ID": job,
+            "END": str(int(time.time()) + seconds),
+            "FAILURE": str(failure),
         }
-        command = [SCRIPT, root, sys.executable, tmp_path / "job.py", behaviour]
-        done = subprocess.run(command, env=os.environ | slurm, capture_output=True, text=True)
-        return done.returncode, done.stdout, "scontrol requeue 77" in done.stdout
+        command = [SCRIPT, root, sys.executable, "job.py", behaviour]
+        before = requeues.read_text()
+        done = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        return done.returncode, done.stdout + done.stderr, requeues.read_text() != before
 
     return run
 
 
-def test_job_is_requeued_at_each_deadline_until_it_has_finished(allocate, root):
+@pytest.mark.parametrize("failure", [0, 1])
+def test_job_is_requeued_at_each_deadline_until_it_has_finished(allocate, root, failure):
     for cursor in (1, 2):
-        assert allocate(seconds=30)[2] and stepkeep.load(root).cursor == cursor
-    assert allocate(seconds=30) == (0, "exported\nfinished after 3 steps\n", False)
+        assert allocate(seconds=55, failure=failure)[2] and stepkeep.load(root).cursor == cursor
+    assert allocate(seconds=55) == (0, "exported\n", False)
 
 
 @pytest.mark.parametrize("behaviour", ["operator", "operator, then a crash"])
 def test_job_is_never_requeued_after_an_operators_stop(allocate, behaviour):
-    _, output, requeued = allocate(behaviour)
-    assert "stopped by an operator" in output and not requeued
-    assert allocate()[:2] == (0, "exported\nfinished after 3 steps\n")
+    code, output, requeued = allocate(behaviour)
+    assert (code, requeued) == (75, False) and "it was asked to stop" in output
+    assert allocate() == (0, "exported\n", False)
 
 
-def test_crash_is_requeued_only_after_progress(allocate):
-    assert allocate("crash")[2]
-    code, output, requeued = allocate("crash")
-    assert (code, requeued) == (1, False) and "no new step is durable" in output
+def test_crash_that_a_launcher_hides_is_requeued_only_after_progress(allocate):
+    assert allocate("crash", failure=0)[2]
+    code, output, requeued = allocate("crash", failure=0)
+    assert (code, requeued) == (1, False) and "got no further" in output
+
+
+@pytest.mark.parametrize(("job", "said"), [("", "no Slurm job"), ("78", "does not know job 78")])
+def test_job_that_is_not_slurms_is_refused_before_it_starts(allocate, root, job, said):
+    code, output, _ = allocate(job=job)
+    assert code == 1 and said in output and not root.exists()

@@ -2,11 +2,10 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
 
 use super::adapter::Adapter;
 use super::config::Config;
-use super::deadline::slurm_end;
+use super::deadline::TimeLimit;
 use super::handle::CheckpointHandle;
 use super::open::open;
 use super::pipeline::Pipeline;
@@ -16,6 +15,7 @@ use crate::events::Event;
 use crate::looper::{Boundary, End, Extension, Plan, StopReason};
 use crate::store::{Env, Journal, ProcessLocal, Root, Shelf};
 use crate::watch::Watch;
+use crate::watch::reports::Report;
 use crate::{Error, Result};
 
 /// The [`Extension`] that saves a job at its boundaries and resumes it. It works for any job
@@ -51,20 +51,14 @@ impl Checkpoint {
 
     fn open_with(mut config: Config, env: Env) -> Result<Self> {
         let began = env.host.now();
-        let wall = SystemTime::UNIX_EPOCH + Duration::from_millis(env.host.wall_ms());
-        let slurm_end = slurm_end();
-        let end = |margin| {
-            Some(began.saturating_add(config.deadline.left(margin, wall, slurm_end.as_deref())?))
-        };
-        let deadline = end(config.deadline_margin);
-        // The wait for the mirror may take half of the margin.
-        let last_moment =
-            deadline.and_then(|early| Some(early + (end(Some(Duration::ZERO))? - early) / 2));
+        let limit = TimeLimit::new(&config, &*env.host);
         let (writer, links) = open(&mut config, env.clone()).inspect_err(|error| {
             // Not into the journal: a root that refuses us is left untouched.
             Event::failure("checkpoint_prepare_rejected", 0, error).trace();
+            Report::not_begun(error).send();
         })?;
         let root = writer.root().clone();
+        Report::opened(&root.path).send();
         let shelf = Shelf::for_writer(&writer).on_disk_of(&env);
         let journal = Arc::new(Journal::new(writer.workspace().clone()));
         let watch = match config.watch {
@@ -80,8 +74,7 @@ impl Checkpoint {
             pipeline,
             config,
             links,
-            deadline,
-            last_moment,
+            limit,
         })));
         Ok(Self {
             phase,
@@ -122,7 +115,8 @@ impl<A: Adapter + ?Sized> Extension<A> for Checkpoint {
     fn start(&mut self, adapter: &mut A, plan: &Plan) -> Result<Option<usize>> {
         self.timed(|phase| match std::mem::replace(phase, Phase::Closed) {
             Phase::Open(opened) => {
-                let session = Session::start(*opened, adapter, plan)?;
+                let session = Session::start(*opened, adapter, plan)
+                    .inspect_err(|error| _ = Report::not_begun(error).send())?;
                 let cursor = session.cursor();
                 *phase = Phase::Running(Box::new(session));
                 Ok(Some(cursor))

@@ -121,6 +121,14 @@ impl CheckpointHandle {
         worker.tick();
     }
 
+    /// Says why the run is about to be dropped, for `stepkeep status` and `log`. Only a loop that
+    /// you drive needs it: [`Looper::run`](crate::Looper::run) does this for a step's error.
+    pub fn note_failure(&self, reason: &str) {
+        if let Some(publisher) = self.0.publisher.get().ok().and_then(Weak::upgrade) {
+            publisher.journal.note_failure(reason);
+        }
+    }
+
     /// The run's board, on which the job's own workers can register. The run's watchdog judges
     /// them, and their ticks count as the run's. It is closed with the run.
     pub fn board(&self) -> Board {

@@ -40,6 +40,13 @@ pub(super) struct Request {
     pub(super) background: bool,
 }
 
+impl Drop for Pipeline {
+    fn drop(&mut self) {
+        let durable = self.publisher.handle.stats().durable();
+        self.publisher.journal.end(durable as u64);
+    }
+}
+
 impl Pipeline {
     pub(super) fn new(publisher: Arc<Publisher>, watch: Watch) -> Self {
         Self {

@@ -46,6 +46,10 @@ impl Schedule {
         }
     }
 
+    pub(super) fn move_deadline(&mut self, deadline: Option<Duration>) {
+        (self.deadline, self.given) = (deadline, deadline);
+    }
+
     /// Allows for this much work after the last commit.
     pub(super) fn reserve(&mut self, time: Duration) {
         self.deadline = self.given.map(|end| end.saturating_sub(time));

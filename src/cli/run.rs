@@ -1,6 +1,7 @@
 //! `stepkeep run`
 
 use std::ffi::OsString;
+use std::num::NonZeroU32;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -24,6 +25,24 @@ pub(super) struct Args {
     /// Kill and restart the job after this long with no tick and no boundary, such as 30m
     #[arg(long, value_name = "DURATION", value_parser = stall)]
     stall: Option<Duration>,
+    /// The same before the first step, while the job loads and restores
+    #[arg(long, value_name = "DURATION", value_parser = stall)]
+    stall_loading: Option<Duration>,
+    /// The same after the last step, while the job writes its output
+    #[arg(long, value_name = "DURATION", value_parser = stall)]
+    stall_export: Option<Duration>,
+    /// Give up after this many attempts in a row with no new commit [default: 3]
+    #[arg(long, value_name = "N")]
+    patience: Option<NonZeroU32>,
+    /// Give up once the root has been busy, or the mirror out of reach, for this long [default: 1h]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    max_wait: Option<Duration>,
+    /// In a Slurm batch job: requeue it if its allocation ends before its work does
+    #[arg(long)]
+    requeue: bool,
+    /// A shell command to run on giving up; it gets STEPKEEP_ROOT and STEPKEEP_REASON
+    #[arg(long, value_name = "COMMAND")]
+    on_give_up: Option<OsString>,
     /// The job, with its arguments
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
@@ -36,30 +55,41 @@ fn stall(text: &str) -> Result<Duration> {
     })
 }
 
+impl Args {
+    fn options(&self) -> RunOptions {
+        fn set<T>(
+            options: RunOptions,
+            value: Option<T>,
+            set: fn(RunOptions, T) -> RunOptions,
+        ) -> RunOptions {
+            value.into_iter().fold(options, set)
+        }
+        let options = RunOptions::default().requeue(self.requeue);
+        let options = set(options, self.max_restarts, RunOptions::max_restarts);
+        let options = set(options, self.patience, RunOptions::patience);
+        let options = set(options, self.max_wait, RunOptions::max_wait);
+        let options = set(options, self.stall, RunOptions::stall);
+        let options = set(options, self.stall_loading, RunOptions::stall_loading);
+        let options = set(options, self.stall_export, RunOptions::stall_export);
+        set(options, self.on_give_up.clone(), RunOptions::on_give_up)
+    }
+}
+
 pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
     let Some((program, arguments)) = args.command.split_first() else {
         return Ok(Code::Usage);
     };
-    let mut options = RunOptions::default();
-    if let Some(restarts) = args.max_restarts {
-        options = options.max_restarts(restarts);
-    }
-    if let Some(limit) = args.stall {
-        options = options.stall(limit);
-    }
     let number = |signal: Signal| signal.raw().as_raw();
+    // SIGHUP is caught and dropped. Ignoring it would be inherited by the job.
+    let caught = PASSED.into_iter().chain([Signal::Hup]).map(number);
     let mut signals =
-        Signals::new(PASSED.map(number)).map_err(|cause| Error::system("handle signals", cause))?;
-    let received = || {
-        let received = signals.pending().next()?;
-        PASSED
-            .into_iter()
-            .find(|signal| number(*signal) == received)
-    };
+        Signals::new(caught).map_err(|cause| Error::system("handle signals", cause))?;
+    let passed = |received| PASSED.into_iter().find(|s| number(*s) == received);
+    let received = || signals.pending().find_map(passed);
     let ran = operate::run(
         &args.root,
         Command::new(program).args(arguments),
-        &options,
+        &args.options(),
         received,
     )?;
     if let Some(failure) = &ran.failure {

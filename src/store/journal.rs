@@ -1,20 +1,21 @@
 //! `journal.jsonl`: recent events, for people. Recovery never reads it, so it is never synced,
 //! and a failure to write it fails nothing.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use serde::Serialize;
 
 use super::disk::{Create, optional};
+use super::inspect::inspect;
 use super::layout::{JOURNAL, Root};
 use super::manifest::to_json;
 use super::workspace::Workspace;
 use crate::Result;
 use crate::error::IoContext;
-use crate::events::{self, Event};
+use crate::events::{self, Cause, Event};
 use crate::sync::lock;
 
-/// How every line begins.
+/// How the lines of a run's checkpoint begin, by which a journal is known as ours.
 pub(super) const OPENING: &[u8] = br#"{"event":"checkpoint_"#;
 
 /// Past this size, the older half goes.
@@ -23,6 +24,8 @@ pub(super) const MAX_BYTES: u64 = 4 << 20;
 pub(crate) struct Journal {
     workspace: Arc<Workspace>,
     state: Mutex<State>,
+    /// Why the attempt is ending badly, until that is written.
+    failure: OnceLock<String>,
 }
 
 #[derive(Default)]
@@ -45,8 +48,44 @@ struct Line<'a> {
 
 impl Journal {
     pub(crate) fn new(workspace: Arc<Workspace>) -> Self {
-        let state = Mutex::default();
-        Self { workspace, state }
+        Self {
+            workspace,
+            state: Mutex::default(),
+            failure: OnceLock::new(),
+        }
+    }
+
+    /// Keeps the first reason for [`Journal::end`]. It never waits for the disk.
+    pub(crate) fn note_failure(&self, reason: &str) {
+        self.failure.get_or_init(|| events::shortened(reason));
+    }
+
+    /// Says why the attempt failed, if it did.
+    pub(crate) fn end(&self, cursor: u64) {
+        if let Some(reason) = self.failure.get() {
+            let message = format!("the job failed: {reason}");
+            self.add(&Event::attempt_ended(cursor, Cause::Error, message));
+        }
+    }
+
+    /// Adds an event for a process that holds no lease, under a writer's token or else a new one.
+    /// A folder that is no root is left as it is: a journal would make it look like a damaged one.
+    pub(crate) fn add_from_outside(
+        root: &Root,
+        attempt: Option<&str>,
+        event: &Event,
+    ) -> Result<()> {
+        if !matches!(inspect(root), Ok(Some(_))) {
+            return Ok(());
+        }
+        let attempt = attempt.map_or_else(|| root.new_token(), |token| Ok(token.into()))?;
+        let mut line = line(root, &attempt, event)?;
+        // A kill may have cut the last line short.
+        if !matches!(Self::tail(root, 1)?[..], [] | [b'\n']) {
+            line.insert(0, b'\n');
+        }
+        let path = root.join(JOURNAL);
+        (root.disk.write(&path, Create::Append, &line)).at("write", &path)
     }
 
     /// The last `bytes` of a root's journal, which may begin in the middle of a line.
@@ -114,6 +153,7 @@ impl Journal {
         let lines = tail.split_inclusive(|byte| *byte == b'\n');
         let whole = lines
             .skip(usize::from(from > 0))
+            .skip_while(|line| from > 0 && !line.starts_with(OPENING))
             .filter(|l| l.ends_with(b"\n"));
         let kept = whole.collect::<Vec<_>>().concat();
         if kept.len() as u64 != len {

@@ -67,12 +67,12 @@ fn limits(system: &Path, line: &str) -> Option<Vec<(u64, u64)>> {
 }
 
 /// Empty if the file cannot be read.
-pub(super) fn text(file: &Path) -> String {
+pub(crate) fn text(file: &Path) -> String {
     fs::read_to_string(file).unwrap_or_default()
 }
 
 /// The number after `key`, among lines like `key 123`.
-fn field(text: &str, key: &str) -> Option<u64> {
+pub(crate) fn field(text: &str, key: &str) -> Option<u64> {
     text.lines().find_map(|line| {
         let mut words = line.split_whitespace();
         (words.next() == Some(key)).then(|| words.next()?.parse().ok())?

@@ -27,7 +27,7 @@ mod trend;
 mod window;
 
 pub(crate) use gpus::GpuUse;
-pub(crate) use memory::{available_memory, size};
+pub(crate) use memory::{available_memory, field, size, text};
 pub use reading::{GpuReading, Reading};
 pub use sampler::Sampler;
 pub use summary::{Percentiles, Summary};
@@ -37,7 +37,7 @@ pub use window::Window;
 
 /// A folder that stands in for `/`, with these files.
 #[cfg(test)]
-fn system_of(files: &[(&str, &str)]) -> tempfile::TempDir {
+pub(crate) fn system_of(files: &[(&str, &str)]) -> tempfile::TempDir {
     let system = tempfile::tempdir().unwrap();
     for (name, text) in files {
         let path = system.path().join(name);

@@ -4,6 +4,7 @@
 mod beacon;
 mod monitor;
 mod pulse;
+pub(crate) mod reports;
 
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock};

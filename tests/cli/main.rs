@@ -12,6 +12,7 @@ mod listing;
 mod reading;
 mod roots;
 mod running;
+mod unattended;
 mod watching;
 
 use std::path::Path;

@@ -11,7 +11,7 @@ use crate::Ran;
 use crate::common::{Chain, eventually, verified_cursor};
 use crate::roots::{Place, await_pulse};
 
-const STEPS: usize = 8;
+pub const STEPS: usize = 8;
 
 /// The job. `SCRIPT` has a word for each attempt, such as `kill@2`, which says what happens in
 /// which step. Each attempt and each helper that it starts adds its pid to a file.
@@ -78,6 +78,10 @@ fn job() {
             Some("hang") => std::thread::sleep(Duration::from_secs(100)),
             Some("stop") => stop.request(stepkeep::StopReason::Caller),
             Some("fail") => panic!("the step failed"),
+            Some("await-operator") => drop(eventually(|| {
+                let mut writers = fs::read_dir("root/work").unwrap().flatten();
+                writers.find(|writer| writer.path().join("STOP").exists())
+            })),
             Some("wait") => drop(eventually(|| stop.requested())),
             _ => {}
         }
@@ -101,10 +105,10 @@ fn job() {
 }
 
 /// `stepkeep run`. When dropped, it ends every process that its jobs noted.
-struct Supervisor<'a>(Option<Child>, &'a Place);
+pub struct Supervisor<'a>(Option<Child>, &'a Place);
 
 impl Place {
-    fn supervise(&self, flags: &str, wrapper: &[&str], script: &str) -> Supervisor<'_> {
+    pub fn supervise(&self, flags: &str, wrapper: &[&str], script: &str) -> Supervisor<'_> {
         let mut command = crate::command(self.folder(), format!("run root {flags}").trim());
         command
             .arg("--")
@@ -120,7 +124,7 @@ impl Place {
         )
     }
 
-    fn noted(&self, file: &str) -> Vec<i32> {
+    pub fn noted(&self, file: &str) -> Vec<i32> {
         let text = fs::read_to_string(self.path(file)).unwrap_or_default();
         text.lines().map(|pid| pid.parse().unwrap()).collect()
     }
@@ -140,12 +144,12 @@ impl Place {
 
 impl Supervisor<'_> {
     /// Once the job has reached its fate.
-    fn signal(&self, signal: Signal) {
+    pub fn signal(&self, signal: Signal) {
         eventually(|| self.1.noted("helpers").pop());
         kill_process(Pid::from_child(self.0.as_ref().unwrap()), signal).unwrap();
     }
 
-    fn end(&mut self) -> Ran {
+    pub(crate) fn end(&mut self) -> Ran {
         let status = eventually(|| self.0.as_mut().unwrap().try_wait().unwrap());
         self.0 = None;
         let err = fs::read_to_string(self.1.path("stderr")).unwrap();

@@ -10,6 +10,18 @@ use crate::looper::{End, Outcome, StopReason};
 
 impl Session {
     pub(crate) fn finish(mut self, adapter: &mut (impl Adapter + ?Sized), end: &End) -> Result<()> {
+        let closed = self.close(adapter, end);
+        let failure = match end.outcome() {
+            None => Some(end.failure.clone()),
+            Some(_) => closed.as_ref().err().map(ToString::to_string),
+        };
+        if let Some(failure) = failure {
+            self.publisher().journal.note_failure(&failure);
+        }
+        closed
+    }
+
+    fn close(&mut self, adapter: &mut (impl Adapter + ?Sized), end: &End) -> Result<()> {
         let landed = self.land(adapter, true);
         let (cursor, stop) = match end.outcome() {
             Some(Outcome::Finished) => (end.cursor(), None),
@@ -86,6 +98,7 @@ impl Session {
     /// When a wait for the mirror that begins now has to end, if ever.
     pub(super) fn end_of_wait(&self) -> Option<Instant> {
         let left = self
+            .limit
             .last_moment
             .map_or(Duration::MAX, |end| end.saturating_sub(self.now()));
         Instant::now().checked_add(left.min(self.config.mirror_wait))

@@ -12,6 +12,7 @@ pub(super) use self::starting::Opened;
 use self::together::Together;
 use super::adapter::{Adapter, tell_committed};
 use super::config::Config;
+use super::deadline::TimeLimit;
 use super::options::OnCommitError;
 use super::pipeline::Pipeline;
 use super::prepare::name_steps;
@@ -32,7 +33,7 @@ pub(super) struct Session {
     schedule: Schedule,
     /// The result of a background commit, until the adapter or the caller has heard of it.
     landed: Option<Result<()>>,
-    last_moment: Option<Duration>,
+    limit: TimeLimit,
     /// Whether the mirror has been waited for, and reported if it was behind.
     mirror_settled: bool,
     /// How many steps are finished.
@@ -64,6 +65,9 @@ impl Session {
             return Some(StopReason::Operator);
         }
         self.take_result(false);
+        // If Slurm does not answer, the limit that it last gave holds.
+        let _ = self.limit.follow(&*self.pipeline.publisher.root.host);
+        self.schedule.move_deadline(self.limit.deadline);
         if let Some(mirroring) = self.publisher().mirroring.get() {
             // The last upload may have to wait for the one before.
             let uploads = 2 * mirroring.uploader.pace();

@@ -1,12 +1,11 @@
 //! From an open checkpoint to a running one.
 
-use std::time::Duration;
-
 use super::Session;
 use super::together::Together;
 use crate::Result;
 use crate::checkpoint::adapter::Adapter;
 use crate::checkpoint::config::Config;
+use crate::checkpoint::deadline::TimeLimit;
 use crate::checkpoint::forecast::Forecast;
 use crate::checkpoint::mirroring::Mirroring;
 use crate::checkpoint::open::Links;
@@ -20,10 +19,7 @@ pub(in crate::checkpoint) struct Opened {
     pub(in crate::checkpoint) pipeline: Pipeline,
     pub(in crate::checkpoint) config: Config,
     pub(in crate::checkpoint) links: Links,
-    /// On the host's clock.
-    pub(in crate::checkpoint) deadline: Option<Duration>,
-    /// When a wait for the mirror has to end, on the same clock.
-    pub(in crate::checkpoint) last_moment: Option<Duration>,
+    pub(in crate::checkpoint) limit: TimeLimit,
 }
 
 impl Session {
@@ -36,8 +32,7 @@ impl Session {
             pipeline,
             mut config,
             mut links,
-            deadline,
-            last_moment,
+            limit,
         } = opened;
         let publisher = &pipeline.publisher;
         pipeline.watch.restoring(plan);
@@ -63,9 +58,9 @@ impl Session {
         }
         pipeline.watch.idle();
         Ok(Self {
-            schedule: Schedule::new(publisher.root.host.now(), deadline),
+            schedule: Schedule::new(publisher.root.host.now(), limit.deadline),
             landed: None,
-            last_moment,
+            limit,
             mirror_settled: false,
             together,
             pipeline,

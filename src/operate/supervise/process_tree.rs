@@ -5,45 +5,38 @@
 
 use std::io::{self, IsTerminal};
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
+use super::roots;
 use crate::store::{Liveness, Process, Root, Writers};
-use crate::usage::Tree;
-use crate::{Digest, Error, Result, events};
+use crate::usage::{Tree, field, text};
+use crate::{Error, Result, events, slurm};
 
 const MARK: &str = "STEPKEEP_SUPERVISOR";
 const POLL: Duration = Duration::from_millis(20);
 /// How long processes get to go after SIGKILL. Freeing the memory of a large one is slow.
 const PATIENCE: Duration = Duration::from_secs(120);
+const SRUN_PATIENCE: Duration = Duration::from_secs(30);
 
-pub(super) struct Family {
+pub(super) struct ProcessTree {
     child: Child,
     tree: Tree,
     mark: String,
+    host: String,
 }
 
 /// How the marks of all supervisors of a root begin.
 fn opening(root: &Root) -> String {
-    // The same before the root is made and after.
-    let resolve = |made: &Path| {
-        Some(
-            made.canonicalize()
-                .ok()?
-                .join(root.path.strip_prefix(made).ok()?),
-        )
-    };
-    let path = root.path.ancestors().find_map(resolve).unwrap_or_default();
-    let path: PathBuf = path.components().collect();
-    format!("{:.16} ", Digest::of(path.as_os_str().as_encoded_bytes()))
+    roots::digest(&roots::real_path(root)) + " "
 }
 
-impl Family {
+impl ProcessTree {
     pub(super) fn start(root: &Root, command: &mut Command) -> Result<Self> {
-        let mark = opening(root) + &serde_json::to_string(&root.host.process()).unwrap_or_default();
+        let own = root.host.process();
+        let mark = opening(root) + &serde_json::to_string(&own).unwrap_or_default();
         // A group of its own, so that it gets a Ctrl-C once, from us. Outside the terminal's
         // group, a read from the terminal would pause it for good.
         if io::stdin().is_terminal() {
@@ -54,7 +47,13 @@ impl Family {
             |cause| Error::system(format!("start {}", command.get_program().display()), cause);
         let child = child.map_err(failed)?;
         let tree = Tree::new(child.id());
-        Ok(Self { child, tree, mark })
+        let host = own.host;
+        Ok(Self {
+            child,
+            tree,
+            mark,
+            host,
+        })
     }
 
     /// How the job ended, once it has.
@@ -65,24 +64,55 @@ impl Family {
 
     /// Call it only while the job has not ended, or its pid may be another's.
     pub(super) fn signal(&self, signal: Signal) {
-        let pid = Pid::from_child(&self.child);
         // As a terminal would: a shell that waits for a command does not pass SIGINT on.
-        let _ = match signal == Signal::INT {
-            true => kill_process_group(pid, signal),
-            false => kill_process(pid, signal),
-        };
+        match signal == Signal::INT && !is_srun(&self.child.id()) {
+            true => _ = kill_process_group(Pid::from_child(&self.child), signal),
+            false => self.signal_one(self.child.id(), signal),
+        }
     }
 
-    /// Whether this process is one of the family, and has not ended.
-    pub(super) fn has(&mut self, pid: u32) -> bool {
-        gather(&mut self.tree, &cgroup_of("self"), |mark| mark == self.mark).contains(&pid)
+    /// An `srun` passes neither SIGTERM nor SIGINT on, so its tasks get them through Slurm.
+    pub(super) fn signal_one(&self, pid: u32, signal: Signal) {
+        let is_kept = matches!(signal, Signal::TERM | Signal::INT) && is_srun(&pid);
+        if !(is_kept && slurm::signal_tasks(&self.host, pid, signal.as_raw())) {
+            send(pid, signal);
+        }
+    }
+
+    /// Each `srun` among them, without the helper that it forks.
+    pub(super) fn sruns(&mut self) -> Vec<u32> {
+        let all = Vec::from_iter(self.running().into_iter().filter(is_srun));
+        let parent = |pid| field(&text(format!("/proc/{pid}/status").as_ref()), "PPid:");
+        let is_helper = |pid: &u32| all.iter().any(|srun| parent(*pid) == Some((*srun).into()));
+        Vec::from_iter(all.iter().copied().filter(|pid| !is_helper(pid)))
+    }
+
+    /// Those that have not ended.
+    pub(super) fn running(&mut self) -> Vec<u32> {
+        gather(&mut self.tree, &cgroup_of("self"), |mark| mark == self.mark)
     }
 
     /// Kills all that is left, and waits until it has gone.
     pub(super) fn end(mut self) {
-        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        self.end_slurm_steps();
+        self.kill_group();
         kill_all(self.tree, "self", |mark| mark == self.mark);
         let _ = self.child.try_wait();
+    }
+
+    /// Kills those in the job's process group, and does not wait.
+    pub(super) fn kill_group(&self) {
+        let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+    }
+
+    /// The tasks of an `srun` are Slurm's children, perhaps on other hosts, and would outlive its
+    /// SIGKILL. On SIGTERM it has them killed.
+    fn end_slurm_steps(&mut self) {
+        (self.sruns().into_iter()).for_each(|pid| send(pid, Signal::TERM));
+        let began = Instant::now();
+        while !self.sruns().is_empty() && began.elapsed() < SRUN_PATIENCE {
+            std::thread::sleep(POLL);
+        }
     }
 }
 
@@ -108,7 +138,11 @@ pub(super) fn end_orphans(root: &Root, writers: &Writers) -> usize {
     })
 }
 
-pub(super) fn send(pid: u32, signal: Signal) {
+fn is_srun(pid: &u32) -> bool {
+    text(format!("/proc/{pid}/comm").as_ref()) == "srun\n"
+}
+
+fn send(pid: u32, signal: Signal) {
     if let Some(pid) = Pid::from_raw(pid as i32) {
         // It may have ended since it was seen.
         let _ = kill_process(pid, signal);

@@ -1,0 +1,56 @@
+//! What a job tells the supervisor that started it, since an exit code says so little.
+//!
+//! The supervisor makes a file and names it in a variable, and the job's processes add lines of
+//! JSON to it. One on another host, or in another container, finds no file and says nothing.
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, events};
+
+pub(crate) const VARIABLE: &str = "STEPKEEP_REPORTS";
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Report {
+    /// It holds this root.
+    Opened(PathBuf),
+    /// It could not begin its run, for this reason.
+    Refused(String),
+    /// The same, where the reason is not the job's and may pass: a busy root, or an outage.
+    Blocked(String),
+    /// It is about to end because of this error.
+    Failed(String),
+}
+
+impl Report {
+    /// A root that was just made still has the links in its path.
+    pub(crate) fn opened(root: &Path) -> Self {
+        Self::Opened(root.canonicalize().unwrap_or_else(|_| root.into()))
+    }
+
+    pub(crate) fn not_begun(error: &Error) -> Self {
+        let reason = events::shortened(&error.to_string());
+        match matches!(error, Error::Busy { .. }) || error.is_outage() {
+            true => Self::Blocked(reason),
+            false => Self::Refused(reason),
+        }
+    }
+
+    pub(crate) fn send(&self) -> Option<()> {
+        let path = std::env::var_os(VARIABLE)?;
+        let mut file = OpenOptions::new().append(true).open(path).ok()?;
+        let line = serde_json::to_string(&(std::process::id(), self)).ok()? + "\n";
+        // One write, so that the lines of two ranks do not mix.
+        file.write_all(line.as_bytes()).ok()
+    }
+
+    /// The reports in such a file, each with the pid that sent it.
+    pub(crate) fn parse(bytes: &[u8]) -> Vec<(u32, Self)> {
+        let lines = bytes.split(|byte| *byte == b'\n');
+        Vec::from_iter(lines.filter_map(|line| serde_json::from_slice(line).ok()))
+    }
+}

@@ -1,0 +1,144 @@
+//! `stepkeep run` and `stop` around the loop: loading, export, giving up, and what is left on record.
+
+use std::fs;
+
+use rustix::process::Signal;
+
+use crate::common::{eventually, verified_cursor};
+use crate::roots::{Kind, Place};
+use crate::running::STEPS;
+
+/// A job that loads until there is a file named `loaded`.
+const LOADING: [&str; 4] = [
+    "sh",
+    "-c",
+    r#"echo $$ >helpers; until [ -e loaded ]; do sleep 0.05; done; exec "$@""#,
+    "sh",
+];
+
+impl Place {
+    /// Asserts what `status` and `log` say of the last attempt.
+    #[track_caller]
+    fn shows_ending(&self, cause: &str, message: &str) {
+        assert_eq!(self.json("status root")["last_ending"]["cause"], cause);
+        for words in ["status root", "log root"] {
+            self.run(words).says(0, &[message]);
+        }
+    }
+
+    fn has_trace_of_supervisor(&self) -> bool {
+        let entries = [".", "root"].map(|folder| fs::read_dir(self.path(folder)));
+        (entries.into_iter().flatten().flatten().flatten())
+            .any(|entry| entry.file_name().to_string_lossy().starts_with(".stepkeep"))
+    }
+}
+
+#[test]
+fn giving_up_runs_the_hook_and_shows_until_the_next_attempt() {
+    let place = Place::empty();
+    fs::write(
+        place.path("hook"),
+        "echo $STEPKEEP_ROOT $STEPKEEP_REASON; exit 3",
+    )
+    .unwrap();
+    let flags = "--patience 1 --on-give-up sh<hook";
+    let reason = "giving up, as an attempt made no new commit: the job was killed (SIGKILL)";
+    let said = [
+        &format!("/root {reason}"),
+        "for giving up failed: exit status: 3",
+    ];
+    place
+        .supervise(flags, &[], "kill@2 kill@2")
+        .end()
+        .says(1, &said);
+    place.shows_ending("signal", "the job was killed (SIGKILL)");
+    for words in ["status root", "log root"] {
+        place.run(words).says(0, &["an attempt made no new commit"]);
+    }
+
+    let ran = place.supervise(flags, &[], "").end();
+    assert_eq!((ran.code, &*ran.err), (0, ""));
+    let status = place.json("status root");
+    assert!(status["gave_up"].is_null() && status["last_ending"].is_null());
+    assert!(!place.has_trace_of_supervisor());
+}
+
+#[test]
+fn stalls_in_loading_in_a_step_and_in_export_have_their_own_limits() {
+    let exporting = ["sh", "-c", r#""$@"; exec sleep 100"#, "sh"];
+    for (flag, wrapper, script, message) in [
+        ("--stall-loading", &LOADING[..], "", "300ms while loading"),
+        ("--stall", &[], "hang@3", "300ms, and was killed"),
+        (
+            "--stall-export",
+            &exporting,
+            "",
+            "300ms after its last step",
+        ),
+    ] {
+        let place = Place::empty();
+        place.supervise("", &[], "stop@1").end().says(75, &[]);
+        let flags = format!("{flag} 300ms --max-restarts 0");
+        let mut supervisor = place.supervise(&flags, wrapper, &format!("stop@1 {script}"));
+        supervisor.end().says(1, &[message]);
+        place.shows_ending("stall", message);
+    }
+}
+
+#[test]
+fn hangup_ends_nothing() {
+    let place = Place::empty();
+    let mut supervisor = place.supervise("", &LOADING, "kill@2");
+    supervisor.signal(Signal::HUP);
+    fs::write(place.path("loaded"), "").unwrap();
+    supervisor.end().says(0, &["starting it again"]);
+    assert_eq!(verified_cursor(&place.path("root")), STEPS);
+}
+
+#[test]
+fn stop_holds_while_the_job_loads_and_no_later_job_sees_it() {
+    let place = Place::empty();
+    // Before the root exists, and after.
+    for script in ["await-operator@0", "- await-operator@1"] {
+        let _ = ["loaded", "helpers"].map(|file| fs::remove_file(place.path(file)));
+        let mut supervisor = place.supervise("", &LOADING, script);
+        eventually(|| place.noted("helpers").pop());
+        let said = ["is still running; the request to stop stands"];
+        place.run("stop root --timeout 200ms").says(1, &said);
+        fs::write(place.path("loaded"), "").unwrap();
+        place
+            .run("stop root --timeout 1m")
+            .says(0, &["stopped (operator)"]);
+        supervisor.end().says(75, &[]);
+    }
+    assert!(!place.has_trace_of_supervisor());
+    place.supervise("", &[], "").end().says(0, &[]);
+}
+
+#[test]
+fn job_that_dies_while_loading_is_not_started_again_after_a_stop() {
+    let place = Place::empty();
+    let mut supervisor = place.supervise("", &[&LOADING[..], &["false"]].concat(), "");
+    eventually(|| place.noted("helpers").pop());
+    place.run("stop root").says(0, &["asked pid"]);
+    fs::write(place.path("loaded"), "").unwrap();
+    supervisor.end().says(75, &["it was asked to stop"]);
+    assert!(!place.path("root").exists() && !place.has_trace_of_supervisor());
+}
+
+#[test]
+fn stop_with_a_timeout_kills_nothing() {
+    let place = Place::new(Kind::Live);
+    let said = ["cannot stop the job within 200ms"];
+    place.run("stop root --timeout 200ms").says(1, &said);
+    assert_eq!(place.json("status root")["state"], "running");
+}
+
+#[test]
+fn job_that_uses_another_root_is_warned_of() {
+    let place = Place::empty();
+    fs::create_dir(place.path("elsewhere")).unwrap();
+    let mut supervisor = place.supervise("", &["env", "-C", "elsewhere"], "");
+    let said = ["elsewhere/root, and not", "the job never opened"];
+    supervisor.end().says(0, &said);
+}
