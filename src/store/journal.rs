@@ -140,16 +140,19 @@ impl Journal {
     fn trim(&self, room: u64) -> Result<u64> {
         let root = &self.workspace.root;
         let path = root.join(JOURNAL);
-        let Some(file) = optional(root.disk.open(&path)).at("read", &path)? else {
+        // What a cache has of it may lack the last lines that another host added.
+        let read = root.read_latest(&path, |file| {
+            let len = file.len()?;
+            let from = match len + room > MAX_BYTES {
+                true => len.saturating_sub(MAX_BYTES / 2),
+                false => 0,
+            };
+            let mut tail = vec![0; (len - from) as usize];
+            file.read_at(&mut tail, from).map(|()| (len, from, tail))
+        });
+        let Some((len, from, tail)) = read.at("read", &path)? else {
             return Ok(0);
         };
-        let len = file.len().at("read", &path)?;
-        let from = match len + room > MAX_BYTES {
-            true => len.saturating_sub(MAX_BYTES / 2),
-            false => 0,
-        };
-        let mut tail = vec![0; (len - from) as usize];
-        file.read_at(&mut tail, from).at("read", &path)?;
         let lines = tail.split_inclusive(|byte| *byte == b'\n');
         let whole = lines
             .skip(usize::from(from > 0))
