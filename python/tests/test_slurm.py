@@ -64,9 +64,10 @@ def allocate(tmp_path, root):
 
 
 @pytest.mark.parametrize("failure", [0, 1])
-def test_job_is_requeued_at_each_deadline_until_it_has_finished(allocate, root, failure):
+def test_job_is_requeued_at_each_deadline_until_it_has_finished(allocate, root, command, failure):
     for cursor in (1, 2):
         assert allocate(seconds=55, failure=failure)[2] and stepkeep.load(root).cursor == cursor
+        assert "squeue -j 77" in command("status", root)["next"]
     assert allocate(seconds=55) == (0, "exported\n", False)
 
 

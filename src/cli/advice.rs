@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::output::{count, quoted};
 use crate::Error;
-use crate::operate::{Flag, State, Status};
+use crate::operate::{Flag, Restarter, State, Status};
 
 /// The commands that the advice after an error depends on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -35,8 +35,12 @@ pub(super) fn after_error(error: &Error, tried: Tried) -> Option<String> {
 const RESTORE: &str = "restore what is lost from a mirror or a copy, or start in a new root";
 
 pub(super) fn in_state(status: &Status, root: &Path) -> String {
-    let advice = match status.state {
-        State::Running => while_running(status, &quoted(root)),
+    let advice = match (status.state, status.restarter) {
+        (State::Running, _) => while_running(status, &quoted(root)),
+        (_, Some(Restarter::Supervisor)) => "wait: `stepkeep run` is looking after the job".into(),
+        (_, Some(Restarter::Queued(job))) => {
+            format!("wait: it was requeued. If `squeue -j {job}` does not list it, submit it again")
+        }
         _ => once_ended(status, root),
     };
     match &status.mirror {

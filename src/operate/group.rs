@@ -153,6 +153,7 @@ pub(super) fn of_group(roots: &[(usize, Root)], ranks: Vec<RankStatus>) -> Resul
         flags: Flag::ALL.into_iter().filter(is_raised).collect(),
         attempts_since_commit: each().map(|r| r.attempts_since_commit).min().unwrap_or(0),
         asked_to_stop: each().any(|rank| rank.asked_to_stop),
+        restarter: each().find_map(|rank| rank.restarter),
         last_seen: each().find_map(|rank| rank.last_seen.clone()),
         mirror,
         world_size,

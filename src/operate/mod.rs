@@ -46,6 +46,8 @@ pub use rewind::{Rewind, rewind};
 pub use show::{ArtifactInfo, StateEntry, Summary, show};
 pub use status::{Holder, Mirrored, RankStatus, RetainedGeneration, State, Status, status};
 pub use stop::{stop, stop_within};
+#[cfg(feature = "cli")]
+pub(crate) use supervise::Restarter;
 pub use supervise::{Ran, RunOptions, report_failure, run};
 pub use top::{Top, top};
 pub use trouble::{Ending, FailedCommits, Flag};

@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::group::of_group;
 use super::recent::Recent;
+use super::supervise::Restarter;
 use super::trouble::{Ending, FailedCommits, Flag, Signs};
 use super::{read_manifests, root_at};
 use crate::checkpoint::job::Notes;
@@ -127,6 +128,9 @@ pub struct Status {
     /// Whether an operator has asked the last attempt to stop.
     #[serde(skip)]
     pub(crate) asked_to_stop: bool,
+    /// What will go on with a job that has ended before it was done.
+    #[serde(skip)]
+    pub(crate) restarter: Option<Restarter>,
     /// What the run is doing, or was when it was killed or failed.
     pub last_seen: Option<LastSeen>,
     /// The mirror, if one was used lately. For a group, the cursor is the lowest of its ranks'.
@@ -259,6 +263,11 @@ fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
         flags: Vec::new(),
         attempts_since_commit: recent.attempts_since_commit(),
         asked_to_stop,
+        restarter: match state {
+            State::Running => None,
+            State::Finished if !died => None,
+            _ => Restarter::of(root),
+        },
         last_seen: (pulse.as_ref().map(|pulse| pulse.last_seen.clone())).or(recent.last_seen()),
         mirror: recent.mirror(),
         world_size: notes.and_then(|notes| notes.world_size),

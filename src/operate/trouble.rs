@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::log::LoggedEvent;
 use super::recent::Recent;
 use super::status::{State, Status};
+use super::supervise::Restarter;
 use crate::store::Writers;
 use crate::watch::Pulse;
 
@@ -142,6 +143,7 @@ impl Signs<'_> {
         match status.state {
             State::Running => false,
             _ if status.stop_reason.is_some() => false,
+            _ if status.restarter == Some(Restarter::Supervisor) => false,
             // It was killed in its export.
             State::Finished => self.writers.died,
             // A root that was only pulled, or only opened, has had no attempt.

@@ -86,6 +86,20 @@ fn stalls_in_loading_in_a_step_and_in_export_have_their_own_limits() {
 }
 
 #[test]
+fn job_that_loads_under_a_supervisor_is_not_dead() {
+    let place = Place::new(Kind::Killed);
+    let mut supervisor = place.supervise("", &LOADING, "");
+    eventually(|| place.noted("helpers").pop());
+    place.run("ls root --check").says(0, &[]);
+    place
+        .run("status root")
+        .says(0, &["is looking after the job"]);
+    supervisor.signal(Signal::KILL);
+    supervisor.end();
+    place.run("ls root --check").says(1, &["dead"]);
+}
+
+#[test]
 fn hangup_ends_nothing() {
     let place = Place::empty();
     let mut supervisor = place.supervise("", &LOADING, "kill@2");

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use tempfile::NamedTempFile;
@@ -67,7 +67,7 @@ impl Inbox {
 
     fn opened(&mut self, path: PathBuf) {
         let below = path.strip_prefix(&self.root).ok();
-        if below.is_some_and(is_watched) {
+        if below.is_some_and(|below| below.iter().all(roots::is_member)) {
             self.has_opened = true;
         } else if self.other_root.is_none() && !below.is_some_and(|b| b.starts_with("generators")) {
             if !self.has_opened {
@@ -95,12 +95,4 @@ impl Inbox {
     pub(super) fn error(&self) -> Option<&str> {
         self.errors.values().min().map(|(_, reason)| &**reason)
     }
-}
-
-/// Given a path from the supervisor's root.
-fn is_watched(below: &Path) -> bool {
-    below.iter().all(|name| {
-        let name = name.to_string_lossy();
-        name.starts_with("job-") || crate::store::rank_of(&name).is_some()
-    })
 }

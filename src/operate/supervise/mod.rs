@@ -27,6 +27,7 @@ use self::allocation::{Allocation, Fate};
 use self::attempt::{Attempt, Ending};
 pub use self::options::RunOptions;
 use self::presence::Presence;
+pub(crate) use self::presence::Restarter;
 pub(super) use self::presence::Supervisor;
 use self::process_tree::ProcessTree;
 use self::restarts::Restarts;

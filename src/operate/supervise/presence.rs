@@ -51,6 +51,34 @@ fn folders(root: &Root) -> Vec<PathBuf> {
     std::iter::once(path.join(FOLDER)).chain(above).collect()
 }
 
+fn records(root: &Root) -> impl Iterator<Item = (PathBuf, Record)> {
+    let entries = folders(root).into_iter().flat_map(fs::read_dir).flatten();
+    let paths = entries.flatten().map(|entry| entry.path());
+    let records = paths.filter(|path| path.extension().is_none());
+    records.filter_map(|path| Record::read(&path).map(|record| (path, record)))
+}
+
+/// What may start a root's job again with no person's help.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Restarter {
+    /// A supervisor that is running.
+    Supervisor,
+    /// This Slurm job, unless it has been cancelled since it was requeued.
+    Queued(u32),
+}
+
+impl Restarter {
+    /// It changes nothing, and does not ask Slurm.
+    pub(in crate::operate) fn of(root: &Root) -> Option<Self> {
+        let of = |(_, record): (_, Record)| match record.queued {
+            true => record.slurm_job.map(Self::Queued),
+            false => record.is_running(root).then_some(Self::Supervisor),
+        };
+        let own = records(root).filter_map(of).min();
+        own.or_else(|| Self::of(&roots::enclosing(root)?))
+    }
+}
+
 /// Removes a record, and its folder if that is then empty.
 fn remove(record: &Path) {
     let _ = fs::remove_file(record);
@@ -66,13 +94,8 @@ pub(in crate::operate) struct Supervisor {
 impl Supervisor {
     /// Those that run, or that Slurm will start again. The records of the others are removed.
     pub(in crate::operate) fn all(root: &Root) -> Vec<Self> {
-        let entries = folders(root).into_iter().flat_map(fs::read_dir).flatten();
-        let paths = entries.flatten().map(|entry| entry.path());
         let mut all = Vec::new();
-        for path in paths.filter(|path| path.extension().is_none()) {
-            let Some(record) = Record::read(&path) else {
-                continue;
-            };
+        for (path, record) in records(root) {
             if record.is_running(root) || record.may_run_again() {
                 let process = record.process;
                 all.push(Self { process, path });

@@ -1,5 +1,6 @@
 //! The roots that one command writes: the given one, those of its later jobs, and their ranks'.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use crate::events::{self, Event};
@@ -13,6 +14,18 @@ fn jobs(root: &Root) -> Vec<Root> {
     let later = (2..).map(|number| root.path.join(format!("job-{number}")));
     let later = later.map_while(|path| path.is_dir().then(|| root_at(&path).ok())?);
     std::iter::once(root.clone()).chain(later).collect()
+}
+
+/// Whether a folder of this name is a later job's or a rank's.
+pub(super) fn is_member(name: &OsStr) -> bool {
+    let name = name.to_string_lossy();
+    name.starts_with("job-") || crate::store::rank_of(&name).is_some()
+}
+
+/// The root that this one is a later job or a rank of.
+pub(super) fn enclosing(root: &Root) -> Option<Root> {
+    root.path.file_name().filter(|name| is_member(name))?;
+    root_at(root.path.parent()?).ok()
 }
 
 /// Every root that has a writer of its own.
