@@ -120,10 +120,8 @@ fn stop_holds_while_the_job_loads_and_no_later_job_sees_it() {
         let said = ["is still running; the request to stop stands"];
         place.run("stop root --timeout 200ms").says(1, &said);
         fs::write(place.path("loaded"), "").unwrap();
-        place
-            .run("stop root --timeout 1m")
-            .says(0, &["stopped (operator)"]);
         supervisor.end().says(75, &[]);
+        place.run("status root").says(0, &["stopped (operator)"]);
     }
     assert!(!place.has_trace_of_supervisor());
     place.supervise("", &[], "").end().says(0, &[]);
@@ -141,7 +139,13 @@ fn job_that_dies_while_loading_is_not_started_again_after_a_stop() {
 }
 
 #[test]
-fn stop_with_a_timeout_kills_nothing() {
+fn stop_with_a_timeout_waits_for_the_end_and_kills_nothing() {
+    let place = Place::empty();
+    let _supervisor = place.supervise("", &[], "await-operator@2");
+    eventually(|| place.noted("helpers").pop());
+    let said = ["stopped (operator)", "run the job again"];
+    place.run("stop root --timeout 1m").says(0, &said);
+
     let place = Place::new(Kind::Live);
     let said = ["cannot stop the job within 200ms"];
     place.run("stop root --timeout 200ms").says(1, &said);
