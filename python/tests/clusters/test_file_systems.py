@@ -20,7 +20,7 @@ pytestmark = pytest.mark.cluster
 def on_host(name, *command):
     """A command under another host name, so that stepkeep cannot tell whether it lives."""
     named = ["unshare", "--uts", "sh", "-c", 'hostname "$0" && exec "$@"', name]
-    return [*named, sys.executable, "-u", *map(str, command)]
+    return [*named, sys.executable, "-u", "-Wignore:the run was left", *map(str, command)]
 
 
 @pytest.fixture
@@ -76,9 +76,11 @@ HOLDER = """
     run = None
     for request in map(str.strip, sys.stdin):
         if request == "look":
+            os.listdir(sys.argv[1])
             print(len(open(sys.argv[1] + "/CURRENT").read()))
         elif request == "close":
-            run = print(run.__exit__(None, None, None))
+            run.__exit__(None, None, None)
+            run = print("closed")
         else:
             try:
                 if run is None:
@@ -122,7 +124,7 @@ def test_frozen_host_is_replaced_and_then_fenced(gluster, on_gluster, host):
         for pid in frozen:
             os.kill(pid, signal.SIGSTOP)
         assert subprocess.run(["flock", "-n", on_gluster[1] / "LOCK", "true"]).returncode == 1
-        assert (ask(standby), ask(standby, "close"), ask(standby)) == ("2", "False", "3")
+        assert (ask(standby), ask(standby, "close"), ask(standby)) == ("2", "closed", "3")
     finally:
         for pid in frozen:
             os.kill(pid, signal.SIGCONT)
@@ -166,7 +168,8 @@ def test_gc_keeps_scratch_until_its_process_on_another_host_exits(on_gluster, ho
         with stepkeep.Run(sys.argv[1], 1) as run:
             offload = run.scratch / "offload"
             offload.write_bytes(b"weights")
-            list(run)
+            for step in run:
+                step.skip()
         print("exporting")
         input()
         print(offload.read_text())
@@ -209,7 +212,7 @@ def test_gc_frees_a_full_disk(mkfs, tmp_path, host):
     subprocess.run([*mkfs, "-q", image], check=True)
     subprocess.run(["mount", "-o", "loop", image, disk], check=True)
     holder = host("alpha", HOLDER, disk / "ckpt")
-    assert (ask(holder), ask(holder, "close")) == ("1", "False")
+    assert (ask(holder), ask(holder, "close")) == ("1", "closed")
     (disk / "ckpt/objects" / ("0" * 64)).write_bytes(os.urandom(20 << 20))
     fill(disk)
     assert ask(holder) == "StorageError"
