@@ -91,7 +91,7 @@ fn holds_checkpoint(path: &Path) -> bool {
     path.is_dir() && members().map_or(true, |roots| roots.iter().any(holds))
 }
 
-fn scheme(path: &Path) -> Option<String> {
+pub(crate) fn scheme(path: &Path) -> Option<String> {
     let text = path.to_string_lossy();
     let (scheme, rest) = text.split_once(":/")?;
     let is_scheme = scheme.starts_with(|c: char| c.is_ascii_alphabetic())

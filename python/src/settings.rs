@@ -37,6 +37,7 @@ struct Keywords {
     stall_after: Option<Duration>,
     mirror: Option<String>,
     mirror_wait: Option<Duration>,
+    mirror_patience: Option<Duration>,
 }
 
 #[pymethods]
@@ -65,6 +66,7 @@ impl Keywords {
             .on_commit_error(self.on_commit_error.parse()?)
             .check_finite(self.check_finite)
             .memory_may_move(true)
+            .checks_after_start(true)
             .watch(self.watch);
         if let Some(time) = self.stall_after {
             config = config.stall_after(time);
@@ -74,6 +76,9 @@ impl Keywords {
         }
         if let Some(most) = self.mirror_wait {
             config = config.mirror_wait(most);
+        }
+        if let Some(most) = self.mirror_patience {
+            config = config.mirror_patience(most);
         }
         if let Some(margin) = self.deadline_margin {
             config = config.deadline_margin(margin);

@@ -56,9 +56,10 @@ class Run:
         stop_signals: Signals that ask for a stop, such as `("TERM", "INT", "USR1")`.
         watch: Whether to report phases and usage, for `stepkeep status`, `log`, `top` and `run`.
         stall_after: Warns when the loop or a worker goes this long with no tick and no boundary.
-        mirror: `"s3://bucket/prefix"`, to keep a copy there and to resume and heal from it. The
-            server and the credentials come from the usual AWS variables.
+        mirror: `"s3://bucket/prefix"`, the same with `gs` or `az`, or a folder, to keep a copy
+            there and to resume and heal from it. Credentials come from the usual variables.
         mirror_wait: How long a stop and the last step wait for it; by default 2 minutes.
+        mirror_patience: How long to wait out its outage at the start; by default 5 minutes.
         group: A `torch.distributed` process group, whose ranks then commit, stop and resume
             together, each in `root/rank-N`. Every rank must enter the run.
         rng: Whether the global generators of `random`, NumPy and torch are saved.
@@ -89,8 +90,9 @@ class Run:
         stop_signals: Iterable[str | int] = (),
         watch: bool = True,
         stall_after: str | float | timedelta | None = None,
-        mirror: str | None = None,
+        mirror: str | os.PathLike[str] | None = None,
         mirror_wait: str | float | timedelta | None = None,
+        mirror_patience: str | float | timedelta | None = None,
         group: object = None,
         rng: bool = True,
         progress: bool = False,
@@ -116,6 +118,7 @@ class Run:
             stall_after=stall_after,
             mirror=mirror,
             mirror_wait=mirror_wait,
+            mirror_patience=mirror_patience,
         )
         self._group = None if group is None else Group(group)
         self._attempt = Attempt(checked, self._group)

@@ -20,6 +20,16 @@ def path_of(what: str, path: Any) -> str:
     return os.fsdecode(path)
 
 
+def mirror_of(mirror: Any) -> str | None:
+    if isinstance(mirror, os.PathLike):
+        text = os.fsdecode(mirror)
+        # A `Path` drops the `./` that marks a folder, and one slash of a URL, which stays refused.
+        return text if text.startswith("~") or ":/" in text else os.path.join(".", text)
+    if not isinstance(mirror, str | None):
+        raise Invalid('mirror must be a path, or a str like "s3://bucket/prefix"')
+    return mirror
+
+
 def of_type(what: str, value: Any, kind: type) -> Any:
     if not isinstance(value, kind):
         raise Invalid(f"{what} must be a {kind.__name__}, not {value!r}")
@@ -31,13 +41,12 @@ def settings(root: str, **keywords: Any) -> _native.Settings:
         of_type(name, keywords[name], str)
     for name in ("background", "check_finite", "watch"):
         of_type(name, keywords[name], bool)
-    if not isinstance(keywords["mirror"], str | None):
-        raise Invalid('mirror must be a str like "s3://bucket/prefix"')
+    keywords["mirror"] = mirror_of(keywords["mirror"])
     keywords["interval"] = _interval(keywords["interval"])
     if not isinstance(keywords["staging_bytes"], str | None):
         keywords["staging_bytes"] = str(whole_number("staging_bytes", keywords["staging_bytes"]))
     keywords["deadline"] = _deadline(keywords["deadline"])
-    for name in ("deadline_margin", "stall_after", "mirror_wait"):
+    for name in ("deadline_margin", "stall_after", "mirror_wait", "mirror_patience"):
         if keywords[name] is not None:
             keywords[name] = duration_of(name, keywords[name])
     for name in ("keep_last", "keep_every"):

@@ -1,5 +1,6 @@
 //! The settings of a checkpoint.
 
+#[cfg(feature = "cuda")]
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use super::differences::check_pattern;
 use super::group::{Group, SharedGroup};
 use super::options::{Interval, OnCommitError, Resume};
 use crate::devices::{DeviceCheck, Topology};
-use crate::mirror::{Address, Store};
+use crate::mirror::{Address, Patience, Store};
 use crate::paths::Given;
 use crate::store::Retention;
 use crate::{Error, Result};
@@ -38,7 +39,10 @@ pub struct Config {
     pub(super) stall_after: Option<Duration>,
     pub(super) abort: Option<Arc<AtomicBool>>,
     pub(super) memory_may_move: bool,
-    pub(super) mirror: Option<Url>,
+    pub(super) checks_after_start: bool,
+    /// Or why it is no address.
+    pub(super) mirror: Option<Result<Address, String>>,
+    mirror_patience: Duration,
     pub(super) mirror_wait: Duration,
     pub(super) group: Option<SharedGroup>,
     /// Stands in for the server.
@@ -49,20 +53,6 @@ pub struct Config {
     /// Whether the GPUs among the devices are those that a child process saw.
     #[cfg(feature = "cuda")]
     gpus_from_child: bool,
-}
-
-/// As it was given.
-#[derive(Clone)]
-pub(super) struct Url(String);
-
-impl fmt::Debug for Url {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // One that is refused may hold credentials.
-        match self.0.parse::<Address>() {
-            Ok(address) => write!(f, "{address}"),
-            Err(_) => f.write_str("invalid"),
-        }
-    }
 }
 
 #[cfg(feature = "cuda")]
@@ -100,7 +90,9 @@ impl Config {
             stall_after: None,
             abort: None,
             memory_may_move: false,
+            checks_after_start: false,
             mirror: None,
+            mirror_patience: Patience::DEFAULT_LIMIT,
             mirror_wait: Duration::from_secs(120),
             group: None,
             #[cfg(test)]
@@ -242,11 +234,26 @@ impl Config {
         self
     }
 
-    /// Keeps a copy of the root at `s3://bucket/prefix`, uploaded in the background, and resumes
-    /// and heals from it. The server and the credentials come from the usual AWS variables.
-    /// Without the feature `s3`, opening the checkpoint fails.
+    /// For bindings whose job can still refuse the checkpoint after the run has started. Such a run
+    /// fences the mirror's earlier writer only once it has finished a step, or has one to upload.
+    pub fn checks_after_start(mut self, may_refuse: bool) -> Self {
+        self.checks_after_start = may_refuse;
+        self
+    }
+
+    /// Keeps a copy of the root at `s3://bucket/prefix`, `gs://bucket/prefix`,
+    /// `az://container/prefix` or in a folder, uploaded in the background, and resumes and heals
+    /// from it. The server and the credentials come from the cloud's usual variables. Without the
+    /// feature `mirror`, opening the checkpoint fails.
     pub fn mirror(mut self, url: impl Into<String>) -> Self {
-        self.mirror = Some(Url(url.into()));
+        self.mirror = Some(url.into().parse().map_err(|why: Error| why.to_string()));
+        self
+    }
+
+    /// How long an open and a resume wait for a mirror that is away, or that throttles its requests.
+    /// The default is 5 minutes. The error after that is an [outage](Error::is_outage).
+    pub fn mirror_patience(mut self, most: Duration) -> Self {
+        self.mirror_patience = most;
         self
     }
 
@@ -265,15 +272,21 @@ impl Config {
     }
 
     pub(super) fn connect(&self) -> Result<Option<Store>> {
-        let Some(Url(url)) = &self.mirror else {
+        let Some(address) = self.mirror.clone().transpose().map_err(Error::invalid)? else {
             return Ok(None);
         };
-        let address = url.parse()?;
-        #[cfg(test)]
-        if let Some(bucket) = self.bucket.clone() {
-            return Ok(Some(Store::new(address, bucket)));
+        address.check_apart_from(self.root())?;
+        let mut store = match () {
+            #[cfg(test)]
+            () if let Some(bucket) = self.bucket.clone() => Store::new(address, bucket),
+            () => Store::connect(address, self.abort.clone())?,
+        };
+        store.patience = Patience::new(self.mirror_patience);
+        if let Some(abort) = self.abort.clone() {
+            // Relaxed: it only ends a wait.
+            (store.patience).end_when(move || abort.load(Ordering::Relaxed));
         }
-        Store::connect(address, self.abort.clone()).map(Some)
+        Ok(Some(store))
     }
 
     pub(super) fn is_aborted(&self) -> bool {

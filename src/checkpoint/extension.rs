@@ -12,7 +12,7 @@ use super::pipeline::Pipeline;
 use super::publisher::Publisher;
 use super::session::{Opened, Session};
 use crate::events::Event;
-use crate::looper::{Boundary, End, Extension, Plan, StopReason};
+use crate::looper::{Boundary, End, Extension, Plan, StopHandle, StopReason};
 use crate::store::{Env, Journal, ProcessLocal, Root, Shelf};
 use crate::watch::Watch;
 use crate::watch::reports::Report;
@@ -112,6 +112,12 @@ impl Phase {
 }
 
 impl<A: Adapter + ?Sized> Extension<A> for Checkpoint {
+    fn receive_stop_handle(&mut self, stop: StopHandle) {
+        if let Ok(Phase::Open(opened)) = self.phase.get_mut() {
+            (opened.links).stop_waiting_when(move || stop.requested().is_some());
+        }
+    }
+
     fn start(&mut self, adapter: &mut A, plan: &Plan) -> Result<Option<usize>> {
         self.timed(|phase| match std::mem::replace(phase, Phase::Closed) {
             Phase::Open(opened) => {

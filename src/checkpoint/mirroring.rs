@@ -15,6 +15,8 @@ const SLICE: Duration = Duration::from_millis(100);
 pub(super) struct Mirroring {
     pub(super) uploader: Uploader,
     retention: Retention,
+    /// The cursor that this attempt started from.
+    resumed: u64,
 }
 
 impl Mirroring {
@@ -22,8 +24,16 @@ impl Mirroring {
     pub(super) fn start(
         mut mirror: Mirror,
         publisher: &Publisher,
-        retention: Retention,
+        config: &Config,
     ) -> Result<Self> {
+        if !config.checks_after_start {
+            match mirror.claim() {
+                // A later run is starting too. The uploader finds out what becomes of it.
+                Err(Error::Busy { .. }) => {}
+                claimed => claimed?,
+            }
+        }
+        let retention = config.retention;
         let surplus = mirror.retain(retention);
         if !surplus.is_empty() {
             events::warn(&format!(
@@ -56,6 +66,7 @@ impl Mirroring {
         let mirroring = Self {
             uploader,
             retention,
+            resumed,
         };
         let listed = publisher
             .core()
@@ -70,6 +81,14 @@ impl Mirroring {
         Ok(mirroring)
     }
 
+    /// A job that has finished a step is past all its checks. A mirror that lacks what was resumed
+    /// does not wait that long.
+    pub(super) fn step_begins(&self, cursor: usize) {
+        if cursor as u64 > self.resumed || self.uploader.mirrored().unwrap_or(0) < self.resumed {
+            self.uploader.claim();
+        }
+    }
+
     /// Hears of every generation that counts, whether or not it is offered.
     pub(super) fn note(&self, listed: Listed) {
         if self.retention.pins(listed.cursor) {
@@ -80,6 +99,7 @@ impl Mirroring {
     /// For a run alone, which mirrors whatever it commits.
     pub(super) fn follow(&self, head: Pinned) {
         let listed = head.listed;
+        self.uploader.claim();
         self.uploader.offer(head, Vec::new());
         self.note(listed);
     }

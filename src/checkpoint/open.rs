@@ -16,6 +16,18 @@ pub(super) struct Links {
     pub(super) mirror: Option<Mirror>,
 }
 
+impl Links {
+    /// Makes a resume give up on a mirror that is away.
+    pub(super) fn stop_waiting_when(
+        &mut self,
+        is_stopped: impl Fn() -> bool + Send + Sync + 'static,
+    ) {
+        if let Some(mirror) = &mut self.mirror {
+            mirror.patience().end_when(is_stopped);
+        }
+    }
+}
+
 pub(super) fn open(config: &mut Config, mut env: Env) -> Result<(Writer, Links)> {
     let ranks = config.group.take().map(|group| Ranks::new(group.0));
     let mut party = Party(ranks.transpose()?);
@@ -47,7 +59,10 @@ pub(super) fn open(config: &mut Config, mut env: Env) -> Result<(Writer, Links)>
     let writer = refusal.map_or_else(|| take_lease(config, &root.path, env, mirror.as_ref()), Err);
     let (mut writer, attempts) = party.report("the lease", writer, |w| w.attempt.clone())?;
     writer.attempt = attempts.into_iter().next().unwrap_or_default();
-    Ok((writer, Links { party, mirror }))
+    let mut links = Links { party, mirror };
+    let workspace = writer.workspace().clone();
+    links.stop_waiting_when(move || workspace.is_asked_to_stop());
+    Ok((writer, links))
 }
 
 pub(super) fn nothing_to_resume(config: &Config) -> Error {

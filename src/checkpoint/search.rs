@@ -33,13 +33,14 @@ pub(super) fn search(
     }
 
     let mut recovery = Recovery::new(writer, mirror.as_mut());
-    // On every rank first: a job that is refused must fence nobody.
+    // On every rank first: another job must not even hold the mirror up.
     party.confirm("the identity", check_both(&mut recovery, admission))?;
     let place = recovery
         .mirror()
         .map(|m| m.address().as_path())
         .unwrap_or_default();
-    let claimed = recovery.claim(&mut |manifest, job| admission.check_job(&place, manifest, job));
+    let reserved =
+        recovery.reserve(&mut |manifest, job| admission.check_job(&place, manifest, job));
     let offer = |choices: &Choices| {
         (
             Vec::from_iter(choices.candidates.iter().map(Held::id)),
@@ -48,7 +49,7 @@ pub(super) fn search(
     };
     let (choices, offers) = party.report(
         "the generations",
-        claimed.and_then(|()| recovery.choices()),
+        reserved.and_then(|()| recovery.choices()),
         offer,
     )?;
 

@@ -1,6 +1,7 @@
 //! `stepkeep push` and `stepkeep pull`
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
@@ -13,11 +14,14 @@ use crate::operate::{self, Copied, CopyOptions};
 pub(super) struct Args {
     /// The checkpoint's folder
     root: PathBuf,
-    /// The mirror: s3://bucket/prefix. The server and the credentials come from the AWS variables
+    /// The mirror: s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or a folder
     url: String,
     /// Drop the generations that a rewind or another attempt has replaced without asking
     #[arg(long, short)]
     yes: bool,
+    /// How long to wait for a mirror that is away or throttles [default: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = crate::parse_duration)]
+    patience: Option<Duration>,
 }
 
 pub(super) fn push(args: &Args, out: &mut Output) -> Result<Code> {
@@ -42,7 +46,10 @@ fn run(
     let bar = ProgressBar::no_length()
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
     let (meter, mut leave) = (bar.clone(), Ok(()));
-    let options = CopyOptions::default().progress(move |bytes| meter.inc(bytes));
+    let mut options = CopyOptions::default().progress(move |bytes| meter.inc(bytes));
+    if let Some(most) = args.patience {
+        options = options.patience(most);
+    }
     let copied = copy(options.confirm(|lost| {
         let lost = cursors(lost.iter().copied());
         let loss = format!("A rewind or another attempt has replaced the {receiver}'s generations after {lost} steps, so this drops them");

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::deferred::Deferred;
 use super::plan::{Plan, Step};
-use super::stop::StopReason;
+use super::stop::{StopHandle, StopReason};
 use crate::Result;
 
 /// The exit code of a program that stopped and can resume.
@@ -15,6 +15,9 @@ pub(crate) const STOPPED: u8 = 75;
 /// Every call is made on the loop's thread, in the order in which the extensions were added,
 /// and borrows the job for that call alone.
 pub trait Extension<J: ?Sized> {
+    /// Called just before `start`, so that a long wait in there can end at a stop.
+    fn receive_stop_handle(&mut self, _stop: StopHandle) {}
+
     /// Called once, before any step. It may return the cursor to start from; two extensions
     /// that return different ones are an error. After an error, `finish` is not called.
     fn start(&mut self, _job: &mut J, _plan: &Plan) -> Result<Option<usize>> {
@@ -47,6 +50,10 @@ pub trait Extension<J: ?Sized> {
 }
 
 impl<J: ?Sized, E: Extension<J> + ?Sized> Extension<J> for &mut E {
+    fn receive_stop_handle(&mut self, stop: StopHandle) {
+        (**self).receive_stop_handle(stop);
+    }
+
     fn start(&mut self, job: &mut J, plan: &Plan) -> Result<Option<usize>> {
         (**self).start(job, plan)
     }

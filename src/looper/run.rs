@@ -82,6 +82,7 @@ impl<'a, J: ?Sized> Looper<'a, J> {
         let mut cursor = None;
         let mut waiting = std::mem::take(&mut self.extensions).into_iter();
         let started = waiting.try_for_each(|mut extension| {
+            extension.receive_stop_handle(self.stop.clone());
             let wish = extension.start(job, &self.plan)?;
             self.extensions.push(extension);
             cursor = agree(cursor, wish, self.plan.len())?;

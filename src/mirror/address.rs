@@ -1,16 +1,40 @@
 //! Where a mirror is.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
 use crate::events::Event;
+use crate::paths::{self, Given};
 use crate::store::rank_name;
 use crate::{Error, Result};
 
-/// `s3://bucket/prefix`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Scheme {
+    S3,
+    Google,
+    Azure,
+    File,
+}
+
+impl Scheme {
+    const ALL: [Self; 4] = [Self::S3, Self::Google, Self::Azure, Self::File];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::S3 => "s3",
+            Self::Google => "gs",
+            Self::Azure => "az",
+            Self::File => "file",
+        }
+    }
+}
+
+/// `s3://bucket/prefix`, the same for `gs` and `az`, or a folder.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Address {
+    pub(super) scheme: Scheme,
+    /// Empty for a folder, whose absolute path is the prefix.
     pub(super) bucket: String,
     /// Empty, or with a `/` at its end.
     pub(super) prefix: String,
@@ -19,8 +43,20 @@ pub(crate) struct Address {
 impl Address {
     pub(crate) fn of_rank(&self, rank: usize) -> Self {
         Self {
-            bucket: self.bucket.clone(),
             prefix: self.key(&rank_name(rank)) + "/",
+            ..self.clone()
+        }
+    }
+
+    /// Refuses a folder that would be lost with `root`, or mixed up with it.
+    pub(crate) fn check_apart_from(&self, root: &Path) -> Result<()> {
+        let folder = || resolve(&Path::new("/").join(&self.prefix));
+        match self.scheme == Scheme::File && folder().starts_with(resolve(root)) {
+            true => Err(Error::invalid(format!(
+                "the mirror {self} lies in the root {}; give it a folder on another disk",
+                root.display()
+            ))),
+            false => Ok(()),
         }
     }
 
@@ -43,41 +79,104 @@ impl Address {
 impl FromStr for Address {
     type Err = Error;
 
+    /// A relative folder starts where the process is now.
     fn from_str(text: &str) -> Result<Self> {
+        const FORMS: &str =
+            "s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or a folder";
         let text = text.trim();
-        let rest = (text.split_once("://")).filter(|(scheme, _)| scheme.eq_ignore_ascii_case("s3"));
-        let (bucket, prefix) = rest.map_or(("", ""), |(_, r)| r.split_once('/').unwrap_or((r, "")));
+        let Some(name) = paths::scheme(text.as_ref()) else {
+            return Self::of_folder(text);
+        };
+        let scheme = Scheme::ALL
+            .into_iter()
+            .find(|s| s.name().eq_ignore_ascii_case(&name));
+        let rest = text.split_once("://").map(|(_, rest)| rest);
+        let (bucket, prefix) = rest.map_or(("", ""), |r| r.split_once('/').unwrap_or((r, "")));
+        let refuse = |why: &str| Err(Error::invalid(format!("the mirror {text:?} {why}")));
+        if scheme == Some(Scheme::File) && rest.is_some() && ["", "localhost"].contains(&bucket) {
+            return match percent_encoding::percent_decode_str(prefix).decode_utf8() {
+                Ok(path) => Self::of_folder(&format!("/{path}")),
+                Err(_) => refuse("is not UTF-8"),
+            };
+        }
         // Not repeated, since these mark the places where a URL holds credentials.
         if text.contains(['@', '?', '#']) || bucket.contains(':') {
-            return Err(Error::invalid(
-                "a mirror is s3://bucket/prefix, with no `@`, `?`, `#` or port; give credentials in \
-                 AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, and a server in AWS_ENDPOINT_URL",
-            ));
-        }
-        let refuse = |why| Err(Error::invalid(format!("the mirror {text:?} {why}")));
-        if rest.is_none() {
-            return refuse("is not like s3://bucket/prefix; name a server in AWS_ENDPOINT_URL");
+            return Err(Error::invalid(format!(
+                "a mirror is {FORMS}, with no `@`, `?`, `#` or port; give credentials and a server \
+                 in the cloud's variables, such as AWS_ACCESS_KEY_ID and AWS_ENDPOINT_URL"
+            )));
         }
         let is_plain = |c: char| c.is_ascii_alphanumeric() || ".-_".contains(c);
-        if !bucket.starts_with(|c: char| c.is_ascii_alphanumeric()) || !bucket.chars().all(is_plain)
-        {
-            return refuse("has no valid name of a bucket");
+        let is_bucket =
+            bucket.starts_with(|c: char| c.is_ascii_alphanumeric()) && bucket.chars().all(is_plain);
+        match scheme.filter(|_| rest.is_some()) {
+            None => refuse(&format!(
+                "is not like {FORMS}; name a server in AWS_ENDPOINT_URL"
+            )),
+            Some(Scheme::File) => refuse("names a host; write file:///path, or just the path"),
+            Some(_) if !is_bucket => refuse("has no valid name of a bucket"),
+            Some(scheme) => Self::new(scheme, bucket, prefix, text),
         }
+    }
+}
+
+impl Address {
+    fn new(scheme: Scheme, bucket: &str, prefix: &str, text: &str) -> Result<Self> {
         let segments: Vec<_> = prefix.split('/').filter(|s| !s.is_empty()).collect();
         if prefix.contains(char::is_control) || segments.iter().any(|s| matches!(*s, "." | "..")) {
-            return refuse("has `.`, `..` or a control character in its prefix");
+            return Err(Error::invalid(format!(
+                "the mirror {text:?} has `.`, `..` or a control character in its prefix"
+            )));
         }
         Ok(Self {
+            scheme,
             bucket: bucket.into(),
             prefix: segments.iter().flat_map(|segment| [segment, "/"]).collect(),
         })
     }
+
+    fn of_folder(text: &str) -> Result<Self> {
+        let refuse = |why: &str| Err(Error::invalid(format!("the mirror {text:?} {why}")));
+        let mut path = Given::file(text.as_ref()).check()?.to_owned();
+        // Else a bucket that lacks its `s3://` would be a folder on the very disk that gets lost.
+        let first = text.split('/').next().unwrap_or_default();
+        if !text.starts_with(['/', '~']) && !Path::new(first).is_dir() {
+            return Err(Error::invalid(
+                "the mirror is no URL, and starts with no folder that exists; write \
+                 s3://bucket/prefix for a bucket, or ./name for a new folder",
+            ));
+        }
+        if path.components().any(|part| part == Component::ParentDir) {
+            path = resolve(&path);
+        }
+        match path.to_str() {
+            None => refuse("has a path that is not UTF-8"),
+            Some(_) if path.parent().is_none() => refuse("needs a folder of its own"),
+            Some(path) => Self::new(Scheme::File, "", path, text),
+        }
+    }
+}
+
+/// Follows the links and `..` in as much of a path as exists.
+fn resolve(path: &Path) -> PathBuf {
+    let resolved = |start: &Path| {
+        Some(
+            start
+                .canonicalize()
+                .ok()?
+                .join(path.strip_prefix(start).ok()?),
+        )
+    };
+    (path.ancestors().find_map(resolved)).unwrap_or_else(|| path.into())
 }
 
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let path = format!("{}/{}", self.bucket, self.prefix);
-        write!(f, "s3://{}", path.trim_end_matches('/'))
+        let mut path = format!("{}/{}", self.bucket, self.prefix);
+        if self.scheme == Scheme::File {
+            path = path.replace('%', "%25");
+        }
+        write!(f, "{}://{}", self.scheme.name(), path.trim_end_matches('/'))
     }
 }
 
@@ -96,11 +195,33 @@ mod tests {
     }
 
     #[test]
+    fn folder_is_an_absolute_url_that_reads_back() {
+        let here = std::env::current_dir().unwrap();
+        let here = format!("file://{}/x", here.display());
+        for (text, url) in [
+            ("/no/such//a b#/", "file:///no/such/a b#"),
+            ("file://localhost/no/a%20b", "file:///no/a b"),
+            ("/no/100%41", "file:///no/100%2541"),
+            ("./x", &here),
+            ("src/../x", &here),
+            ("GS://b/x", "gs://b/x"),
+        ] {
+            let address: Address = text.parse().unwrap();
+            assert_eq!(address.to_string(), url);
+            assert_eq!(url.parse::<Address>().unwrap(), address);
+        }
+    }
+
+    #[test]
     fn what_is_no_address_is_refused_without_its_credentials() {
         for text in [
             "",
             "b/x",
-            "gs://b/x",
+            "hdfs://b/x",
+            "s3:/b/x",
+            "file://b/x",
+            "/",
+            "key:hunter2@b/x",
             "s3:///x",
             "s3://../x",
             "s3://a b/x",

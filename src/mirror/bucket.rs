@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicBool;
 use bytes::Bytes;
 
 use super::address::Address;
+use super::patience::Patience;
 use crate::{Error, Result};
 
 /// Changes whenever a key's bytes do.
@@ -22,8 +23,20 @@ pub(crate) enum Condition {
     Unchanged(Version),
 }
 
+/// Where a part belongs in its key.
+#[derive(Debug, Clone, Copy)]
+#[cfg_attr(not(feature = "mirror"), allow(dead_code))]
+pub(crate) struct Part {
+    /// From 0.
+    pub(super) number: usize,
+    pub(super) offset: u64,
+}
+
 /// The calls block, and may come from several threads at once. One that fails may still take
-/// effect, also later. No error holds a credential.
+/// effect, also later, and is an [`Outage`](crate::error::Outage) if waiting may mend it. No error
+/// holds a credential.
+///
+/// A key is either put under conditions and read with `get`, or put once and read with `get_range`.
 pub(crate) trait Bucket: Send + Sync + fmt::Debug {
     /// A key's bytes, or at least the first `limit` of them.
     fn get(&self, key: &str, limit: usize) -> io::Result<Option<(Bytes, Version)>>;
@@ -35,19 +48,32 @@ pub(crate) trait Bucket: Send + Sync + fmt::Debug {
     /// All keys below a prefix, with their lengths. It fails if there is no such bucket.
     fn list(&self, prefix: &str) -> io::Result<Vec<(String, u64)>>;
     /// A key that is absent is no error.
-    fn delete(&self, keys: Vec<String>) -> io::Result<()>;
+    fn delete(&self, keys: &[String]) -> io::Result<()>;
 
     /// Starts a put in parts, and returns its id.
     fn begin_parts(&self, key: &str) -> io::Result<String>;
-    /// Returns a receipt. Parts count from 0.
-    fn put_part(&self, key: &str, id: &str, part: usize, bytes: Bytes) -> io::Result<String>;
+    /// Returns a receipt.
+    fn put_part(&self, key: &str, id: &str, part: Part, bytes: Bytes) -> io::Result<String>;
     /// Makes the key appear, given the receipts in order.
-    fn join_parts(&self, key: &str, id: &str, receipts: Vec<String>) -> io::Result<()>;
+    fn join_parts(&self, key: &str, id: &str, receipts: &[String]) -> io::Result<()>;
     /// Frees the parts, if that can be done quickly. It also works after [`Bucket::hang_up`].
     fn drop_parts(&self, key: &str, id: &str);
 
     /// Makes the calls that are under way, and all later ones, fail soon.
     fn hang_up(&self);
+
+    /// The server, if there is one.
+    fn endpoint(&self) -> Option<&str> {
+        None
+    }
+    /// A well-formed version that no key has.
+    fn unused_version(&self) -> Version {
+        "unused".into()
+    }
+    /// Leaves the quotes off the ETags of later conditions. Returns whether that changes anything.
+    fn unquote_etags(&self) -> bool {
+        false
+    }
 }
 
 /// An address, and the way there.
@@ -57,30 +83,32 @@ pub(crate) struct Store {
     pub(super) bucket: Arc<dyn Bucket>,
     /// Hears the length of each piece of an object that has moved.
     pub(crate) progress: Arc<dyn Fn(u64) + Send + Sync>,
+    pub(crate) patience: Patience,
 }
 
 impl Store {
-    #[cfg(any(test, feature = "s3"))]
+    #[cfg(any(test, feature = "mirror"))]
     pub(crate) fn new(address: Address, bucket: Arc<dyn Bucket>) -> Self {
         let progress = Arc::new(|_| ());
         Self {
             address,
             bucket,
             progress,
+            patience: Patience::default(),
         }
     }
 
     /// It sends nothing yet. Calls fail once `abort` is set.
-    #[cfg(feature = "s3")]
+    #[cfg(feature = "mirror")]
     pub(crate) fn connect(address: Address, abort: Option<Arc<AtomicBool>>) -> Result<Self> {
-        let bucket = Arc::new(super::s3::S3::new(&address, abort)?);
+        let bucket = super::stores::connect(&address, abort)?;
         Ok(Self::new(address, bucket))
     }
 
-    #[cfg(not(feature = "s3"))]
+    #[cfg(not(feature = "mirror"))]
     pub(crate) fn connect(address: Address, _: Option<Arc<AtomicBool>>) -> Result<Self> {
         Err(Error::invalid(format!(
-            "cannot use the mirror {address}: stepkeep was built without its feature `s3`"
+            "cannot use the mirror {address}: stepkeep was built without its feature `mirror`, also called `s3`"
         )))
     }
 
@@ -91,15 +119,25 @@ impl Store {
         }
     }
 
-    /// Makes a call on the key of this name. `verb` completes "cannot … URL".
+    /// Makes a call on the key of this name, and again while an outage and the patience last.
+    /// `verb` completes "cannot … URL".
     pub(super) fn call<T>(
         &self,
         verb: &str,
         name: &str,
-        call: impl FnOnce(&dyn Bucket, &str) -> io::Result<T>,
+        call: impl Fn(&dyn Bucket, &str) -> io::Result<T>,
     ) -> Result<T> {
-        call(&*self.bucket, &self.address.key(name))
-            .map_err(|cause| Error::system(format!("{verb} {}/{name}", self.address), cause))
+        let action = || {
+            let server = self.bucket.endpoint().map(|server| format!(" at {server}"));
+            format!(
+                "{verb} {}/{name}{}",
+                self.address,
+                server.unwrap_or_default()
+            )
+        };
+        let key = self.address.key(name);
+        let outcome = (self.patience).wait_for(action, || call(&*self.bucket, &key));
+        outcome.map_err(|cause| Error::system(action(), cause))
     }
 
     /// The names below the prefix, with their lengths.

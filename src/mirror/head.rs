@@ -32,6 +32,9 @@ pub(super) struct Head {
     pub(super) job: Option<ObjectRef>,
     /// The table of keys, and its length.
     pub(super) table: Option<(Key, u64)>,
+    /// A run that is starting, and will be the next writer unless it is refused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) reserved_by: Option<String>,
 }
 
 /// A generation, with enough of its manifest to choose among several.
@@ -79,6 +82,11 @@ impl Head {
             true => Ok(head),
             false => Err("lists its generations out of order".into()),
         }
+    }
+
+    /// Whether one put of a writer lies behind both, whoever has reserved them since.
+    pub(super) fn is_same_put(&self, other: &Self) -> bool {
+        (self.epoch, &self.writer, self.sequence) == (other.epoch, &other.writer, other.sequence)
     }
 
     pub(super) fn cursor(&self) -> Option<u64> {

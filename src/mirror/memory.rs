@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::bucket::{Bucket, Condition, Version};
+use super::bucket::{Bucket, Condition, Part, Version};
 use crate::Digest;
+use crate::error::Outage;
 use crate::sync::lock;
 
 pub(crate) type Keys = BTreeMap<String, Bytes>;
@@ -60,6 +61,8 @@ pub(crate) enum Verb {
 pub(crate) enum Fate {
     Done,
     Refused,
+    /// It fails in a way that waiting may mend.
+    Unavailable,
     /// It takes effect, and reports a failure.
     AnswerLost,
     /// It takes effect twice, and reports the second time.
@@ -137,6 +140,7 @@ impl Client {
                 Fate::Late => state
                     .late
                     .push(Box::new(move |state| drop(act(state, &key)))),
+                Fate::Unavailable => return Err(Outage::error(io::ErrorKind::Other, "503")),
                 Fate::Refused | Fate::Held => {}
             }
             return Err(io::Error::other("the server is away"));
@@ -188,7 +192,8 @@ impl Bucket for Client {
         })
     }
 
-    fn delete(&self, keys: Vec<String>) -> io::Result<()> {
+    fn delete(&self, keys: &[String]) -> io::Result<()> {
+        let keys = keys.to_vec();
         self.call(Verb::Delete, "", move |state, _| {
             state.keys.retain(|key, _| !keys.contains(key));
             state.history.push(state.keys.clone());
@@ -199,16 +204,16 @@ impl Bucket for Client {
         self.call(Verb::Put, key, |_, key| key.to_owned())
     }
 
-    fn put_part(&self, key: &str, id: &str, part: usize, bytes: Bytes) -> io::Result<String> {
-        let id = id.to_owned();
+    fn put_part(&self, key: &str, id: &str, part: Part, bytes: Bytes) -> io::Result<String> {
+        let (id, part) = (id.to_owned(), part.number);
         self.call(Verb::Put, key, move |state, _| {
             state.parts.insert((id.clone(), part), bytes.clone());
             part.to_string()
         })
     }
 
-    fn join_parts(&self, key: &str, id: &str, receipts: Vec<String>) -> io::Result<()> {
-        let id = id.to_owned();
+    fn join_parts(&self, key: &str, id: &str, receipts: &[String]) -> io::Result<()> {
+        let (id, receipts) = (id.to_owned(), receipts.to_vec());
         self.call(Verb::Put, key, move |state, key| {
             let part =
                 |receipt: &String| state.parts.remove(&(id.clone(), receipt.parse().unwrap()));

@@ -1,4 +1,4 @@
-//! A root's objects and its head in an object store.
+//! A root's objects and its head in an object store or in another folder.
 //!
 //! The protocol is written once, over [`bucket::Bucket`]. `docs/format.md` describes the keys, and why a
 //! writer that was replaced can do no harm.
@@ -6,13 +6,15 @@
 mod address;
 mod bucket;
 mod choices;
+mod claim;
 mod head;
 mod keys;
+mod patience;
 mod publish;
 mod recover;
 mod remote;
-#[cfg(feature = "s3")]
-mod s3;
+#[cfg(feature = "mirror")]
+mod stores;
 mod transfer;
 mod uploader;
 
@@ -25,6 +27,7 @@ pub(crate) use bucket::Bucket;
 pub(crate) use bucket::Store;
 pub(crate) use choices::Choices;
 pub(crate) use head::Held;
+pub(crate) use patience::Patience;
 pub(crate) use recover::Recovery;
 pub(crate) use remote::Mirror;
 pub(crate) use uploader::Uploader;

@@ -2,13 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::bucket::{Condition, Version};
+use bytes::Bytes;
+
+use super::bucket::Condition;
 use super::head::{Head, Held};
 use super::keys::{self, Key, Row};
 use super::remote::Mirror;
 use super::transfer;
 use crate::store::{Digest, Generation, Retention, Root};
-use crate::{Error, Result, events};
+use crate::{Result, events};
 
 impl Mirror {
     /// Sets what later heads keep, beside the generations that the ranks agreed on. Returns the
@@ -40,14 +42,14 @@ impl Mirror {
         let mut table = self.table.clone();
         let unneeded = table.extract_if(.., |_, row| !row.serves(&cursors));
         let unneeded: Vec<_> = unneeded.map(|(_, row)| row.key).collect();
-        let bytes = keys::encode(&table)?;
+        let bytes = Bytes::from(keys::encode(&table)?);
         let (key, len) = (self.new_key(Digest::of(&bytes)), bytes.len() as u64);
         head.table = Some((key, len));
         self.store.call("write", &key.to_string(), |bucket, key| {
-            bucket.put(key, bytes.into(), Condition::Always)
+            bucket.put(key, bytes.clone(), Condition::Always)
         })?;
 
-        self.version = Some(self.replace_head(&head)?);
+        self.replace_head(&head)?;
         // Only now: until then the old head, or that of a put that seemed to fail, may be in place.
         self.garbage.extend(self.head.table.map(|(old, _)| old));
         self.garbage.extend(unneeded);
@@ -145,29 +147,17 @@ impl Mirror {
     }
 
     /// The commit point.
-    fn replace_head(&mut self, head: &Head) -> Result<Version> {
-        loop {
-            let put = self.put_head(head);
-            if let Ok(Some(version)) = put {
-                return Ok(version);
-            }
-            // A put that reports a failure may have landed, so the head itself has to say.
-            let Some((found, version)) = Head::read(&self.store)? else {
-                return Err(self.head_error("it was removed; run the job again with a new prefix"));
-            };
+    fn replace_head(&mut self, head: &Head) -> Result<()> {
+        while let Some((found, version)) = self.try_head(head)? {
             if (found.epoch, &found.writer) != (head.epoch, &head.writer) {
-                let root = self.address().as_path();
-                return Err(Error::Fenced { root });
+                return Err(self.fenced());
             }
-            if found.sequence == head.sequence {
-                return Ok(version);
-            }
-            if self.version.as_ref() == Some(&version) {
-                return Err(put.err().unwrap_or_else(|| self.obstinate()));
-            }
-            // An earlier put of ours landed late. Nothing was deleted since it was sent.
+            self.yield_to(found.reserved_by)?;
+            // An earlier put of ours landed late, or a reservation has come and gone. Nothing was
+            // deleted since.
             self.version = Some(version);
         }
+        Ok(())
     }
 
     fn collect(&mut self) -> Result<()> {
@@ -178,12 +168,12 @@ impl Mirror {
         }
         while !self.garbage.is_empty() {
             let batch: Vec<_> = self.garbage.iter().take(BATCH).copied().collect();
-            let keys = batch
+            let keys: Vec<_> = batch
                 .iter()
                 .map(|key| self.address().key(&key.to_string()))
                 .collect();
             self.store
-                .call("delete from", "", |bucket, _| bucket.delete(keys))?;
+                .call("delete from", "", |bucket, _| bucket.delete(&keys))?;
             batch.iter().for_each(|key| _ = self.garbage.remove(key));
         }
         Ok(())

@@ -59,13 +59,10 @@ impl<'a> Recovery<'a> {
         self.mirror.as_mut().map_or(Ok(()), |m| m.look(check))
     }
 
-    /// Becomes the mirror's writer, after [`Recovery::look`].
-    pub(crate) fn claim(&mut self, check: Accept) -> Result<()> {
-        let Some(mirror) = &mut self.mirror else {
-            return Ok(());
-        };
-        mirror.claim(self.writer.workspace().token(), check)?;
-        mirror.sweep()
+    /// Holds the mirror still, after [`Recovery::look`]. It fences nobody yet.
+    pub(crate) fn reserve(&mut self, check: Accept) -> Result<()> {
+        let token = self.writer.workspace().token();
+        (self.mirror.as_mut()).map_or(Ok(()), |mirror| mirror.reserve(token, check))
     }
 
     /// By the mirror as it was last read.
@@ -123,6 +120,9 @@ impl<'a> Recovery<'a> {
         let rows = untried.filter_map(|digest| mirror.table.get(&digest));
         let mut rows: Vec<_> = rows.copied().collect();
         let lost = transfer::download(&mirror.store, self.writer.workspace(), &rows)?;
+        if !lost.is_empty() {
+            mirror.check_reservation()?;
+        }
         for digest in &lost {
             mirror
                 .table

@@ -1,20 +1,23 @@
-//! Opening a mirror, reading it, and becoming its one writer.
+//! Opening a mirror, trying it, and reading it.
 
 use std::collections::BTreeSet;
 use std::io;
+use std::time::Instant;
 
 use bytes::Bytes;
 
 use super::address::Address;
-use super::bucket::{Condition, Store, Version};
+use super::bucket::{Bucket, Condition, Store, Version};
 use super::head::{HEAD, Head, Held};
 use super::keys::{self, Key, Table};
+use super::patience::Patience;
 use crate::store::{Accept, Digest, Manifest, ObjectRef, Unreadable};
-use crate::store::{envelope, object_name, other_layout, rank_of, split_damage};
+use crate::store::{object_name, other_layout, rank_of, split_damage};
 use crate::{Damage, Error, Result};
 
 /// The key on which conditions are tried. It is never deleted, so probes cannot disturb each other.
 const PROBE: &str = "stepkeep-probe";
+const PROBES: usize = 10;
 /// How often a read starts again because a writer has moved on.
 pub(super) const TRIES: usize = 100;
 
@@ -32,6 +35,10 @@ pub(crate) struct Mirror {
     pub(super) untidy: bool,
     /// The ranks whose mirrors lie below this prefix, if it has no head of its own.
     ranks: Vec<usize>,
+    /// The head as this run has reserved it, until it claims the mirror.
+    pub(super) reservation: Option<Head>,
+    /// The last run whose reservation held this writer up, and since when.
+    pub(super) yielding: Option<(String, Instant)>,
 }
 
 impl Mirror {
@@ -44,6 +51,16 @@ impl Mirror {
             let rank = |name: &str| rank_of(name.strip_suffix(HEAD)?.strip_suffix('/')?);
             ranks.extend(names.iter().filter_map(|(name, _)| rank(name)));
             ranks.sort_unstable();
+            if names
+                .iter()
+                .any(|(name, _)| name == "CURRENT" || name == "rank-0/CURRENT")
+            {
+                return Err(Error::invalid(format!(
+                    "{} holds a root, which is not laid out as a mirror; use it as the root, or \
+                     `stepkeep push` it to a new place",
+                    store.address
+                )));
+            }
             if names.iter().any(|(name, _)| Key::from_name(name).is_some()) {
                 // A writer may have come meanwhile. It puts a head before any object.
                 let lost = Unreadable::from("is missing, though the prefix holds a run's objects");
@@ -60,6 +77,8 @@ impl Mirror {
             garbage: BTreeSet::new(),
             untidy: false,
             ranks,
+            reservation: None,
+            yielding: None,
         })
     }
 
@@ -80,6 +99,10 @@ impl Mirror {
 
     pub(crate) fn address(&self) -> &Address {
         &self.store.address
+    }
+
+    pub(crate) fn patience(&mut self) -> &mut Patience {
+        &mut self.store.patience
     }
 
     pub(crate) fn ranks(&self) -> &[usize] {
@@ -105,30 +128,42 @@ impl Mirror {
 
     /// Refuses a server on which two writers could both publish.
     pub(crate) fn probe(&self) -> Result<()> {
-        let put = |condition| {
-            let bytes = Bytes::from_static(b"stepkeep tries conditional puts on this key.\n");
-            let put = self
-                .store
-                .call("write", PROBE, |b, key| b.put(key, bytes, condition));
-            put.map(|version| version.is_some())
-        };
-        let stale = Condition::Unchanged(format!("\"{:032}\"", 0));
-        // Only the first put of all may find the key absent.
-        if (put(Condition::Absent)? && put(Condition::Absent)?) || put(stale)? {
-            return Err(Error::invalid(format!(
-                "the server of {} ignores the conditions of a put, so two writers could overwrite \
+        let unsafe_server = |fault| {
+            Error::invalid(format!(
+                "the server of {} {fault} the conditions of a put, so two writers could overwrite \
                  each other; use one that honours If-Match and If-None-Match",
                 self.address()
-            )));
-        }
-        // More than once, since another probe may come between the two calls.
-        for _ in 0..5 {
-            let found = self.store.call("read", PROBE, |b, key| b.get(key, 1))?;
-            if found.map_or(Ok(false), |(_, version)| put(Condition::Unchanged(version)))? {
-                return Ok(());
+            ))
+        };
+        let put = |condition: Condition| {
+            let bytes = Bytes::from_static(b"stepkeep tries conditional puts on this key.\n");
+            let put =
+                |bucket: &dyn Bucket, key: &str| bucket.put(key, bytes.clone(), condition.clone());
+            match self.store.call("write", PROBE, put) {
+                Err(Error::Storage { cause, .. }) if cause.kind() == io::ErrorKind::Unsupported => {
+                    Err(unsafe_server("does not implement"))
+                }
+                put => put.map(|version| version.is_some()),
+            }
+        };
+        loop {
+            let stale = Condition::Unchanged(self.store.bucket.unused_version());
+            // Only the first put of all may find the key absent.
+            if (put(Condition::Absent)? && put(Condition::Absent)?) || put(stale)? {
+                return Err(unsafe_server("ignores"));
+            }
+            // More than once, since another probe may come between the two calls.
+            for _ in 0..PROBES {
+                let found = self.store.call("read", PROBE, |b, key| b.get(key, 1))?;
+                if found.map_or(Ok(false), |(_, version)| put(Condition::Unchanged(version)))? {
+                    return Ok(());
+                }
+            }
+            // Ceph takes an ETag only without its quotes. That form has to pass the whole probe.
+            if !self.store.bucket.unquote_etags() {
+                return Err(self.obstinate());
             }
         }
-        Err(self.obstinate())
     }
 
     /// Reads the head again. Returns whether it has changed.
@@ -151,44 +186,7 @@ impl Mirror {
         Err(self.restless())
     }
 
-    /// Raises the epoch, which fences every earlier writer. Call [`Mirror::look`] first: a job that
-    /// is refused must not disturb the one that is running.
-    pub(super) fn claim(&mut self, writer: &str, check: Accept) -> Result<()> {
-        let mut checked = self.head.job;
-        for _ in 0..TRIES {
-            let claimed = Head {
-                epoch: self.head.epoch.saturating_add(1),
-                writer: writer.into(),
-                sequence: 0,
-                ..self.head.clone()
-            };
-            let put = self.put_head(&claimed);
-            if let Ok(Some(version)) = put {
-                (self.head, self.version) = (claimed, Some(version));
-            } else if !self.reread()? {
-                return Err(put.err().unwrap_or_else(|| self.obstinate()));
-            }
-            if self.head.writer == writer {
-                return self.read_table();
-            }
-            if self.head.job != checked {
-                self.look(check)?;
-                checked = self.head.job;
-            }
-        }
-        Err(self.restless())
-    }
-
-    /// Replaces the head if it is still the one that was last seen.
-    pub(super) fn put_head(&self, head: &Head) -> Result<Option<Version>> {
-        let condition = (self.version.clone()).map_or(Condition::Absent, Condition::Unchanged);
-        let bytes = envelope::seal(head)?.into();
-        (self.store).call("write", HEAD, |bucket, key| {
-            bucket.put(key, bytes, condition)
-        })
-    }
-
-    fn read_table(&mut self) -> Result<()> {
+    pub(super) fn read_table(&mut self) -> Result<()> {
         if let Some((key, len)) = self.head.table {
             let table = keys::decode(&self.read_key(key, len)?);
             self.table = table.map_err(|why| self.unreadable(&key.to_string(), why))?;
@@ -233,7 +231,7 @@ impl Mirror {
         let (name, range) = (key.to_string(), 0..len.max(1));
         let bytes = self
             .store
-            .call("read", &name, |b, key| b.get_range(key, range))?;
+            .call("read", &name, |b, key| b.get_range(key, range.clone()))?;
         match Digest::of(&bytes) == key.digest {
             true => Ok(bytes),
             false if bytes.is_empty() => Err(self.unreadable(&name, "is missing".into())),
@@ -246,9 +244,13 @@ impl Mirror {
     }
 
     pub(super) fn restless(&self) -> Error {
+        self.busy("a run that replaces its generations faster than they can be read")
+    }
+
+    pub(super) fn busy(&self, holder: &str) -> Error {
         Error::Busy {
             root: self.address().as_path(),
-            holder: "a run that replaces its generations faster than they can be read".into(),
+            holder: holder.into(),
             pid: None,
         }
     }

@@ -8,7 +8,7 @@ use std::thread;
 
 use bytes::Bytes;
 
-use super::bucket::{Condition, Store};
+use super::bucket::{Condition, Part, Store};
 use super::keys::Row;
 use crate::store::{Digest, Incoming, Outgoing, Root, Workspace};
 use crate::{Error, Result, sync};
@@ -55,12 +55,15 @@ fn in_lanes<T: Send>(
     mut done: impl FnMut(T) -> Result<()>,
 ) -> Result<()> {
     let failed = |cause| Error::system("run a thread for the mirror", cause);
+    let events = tracing::dispatcher::get_default(Clone::clone);
     thread::scope(|scope| {
         let mut running = VecDeque::new();
         loop {
             for job in jobs.by_ref().take(LANES - running.len()) {
                 let thread = thread::Builder::new().name("stepkeep-lane".into());
-                running.push_back(thread.spawn_scoped(scope, job?).map_err(failed)?);
+                let (job, events) = (job?, &events);
+                let job = move || tracing::dispatcher::with_default(events, job);
+                running.push_back(thread.spawn_scoped(scope, job).map_err(failed)?);
             }
             let Some(oldest) = running.pop_front() else {
                 return Ok(());
@@ -100,18 +103,21 @@ impl<'a> Parts<'a> {
         }))
     }
 
-    fn put(&self, number: usize, bytes: Bytes) -> Result<String> {
+    fn put(&self, piece: &Piece, bytes: Bytes) -> Result<String> {
+        let (number, offset) = (piece.number, piece.range.start);
         let Self {
             store, name, id, ..
         } = self;
-        store.call("write", name, |b, key| b.put_part(key, id, number, bytes))
+        store.call("write", name, |b, key| {
+            b.put_part(key, id, Part { number, offset }, bytes.clone())
+        })
     }
 
     fn join(&self, receipts: Vec<String>) -> Result<()> {
         let Self {
             store, name, id, ..
         } = self;
-        store.call("write", name, |b, key| b.join_parts(key, id, receipts))?;
+        store.call("write", name, |b, key| b.join_parts(key, id, &receipts))?;
         self.joined.get_or_init(|| ());
         Ok(())
     }
@@ -138,10 +144,10 @@ pub(super) fn upload(
         let bytes = object.read(piece.len())?;
         reading = (!piece.is_last()).then(|| (object, parts.clone()));
         Ok(move || match parts {
-            Some(parts) => Ok((Some((parts.put(piece.number, bytes)?, parts)), piece)),
+            Some(parts) => Ok((Some((parts.put(&piece, bytes)?, parts)), piece)),
             None => store
                 .call("write", &name, |b, key| {
-                    b.put(key, bytes, Condition::Always)
+                    b.put(key, bytes.clone(), Condition::Always)
                 })
                 .map(|_| (None, piece)),
         })
@@ -170,7 +176,7 @@ pub(super) fn download(store: &Store, into: &Workspace, rows: &[Row]) -> Result<
             match range.is_empty() {
                 true => Ok((Bytes::new(), piece)),
                 false => Ok((
-                    store.call("read", &name, |b, key| b.get_range(key, range))?,
+                    store.call("read", &name, |b, key| b.get_range(key, range.clone()))?,
                     piece,
                 )),
             }

@@ -6,15 +6,13 @@ use std::time::{Duration, Instant};
 
 use super::address::Address;
 use super::bucket::Store;
+use super::patience::{FIRST_PAUSE, LONGEST_PAUSE, Patience};
 use super::remote::Mirror;
 use crate::events::{self, Event};
 use crate::store::{Generation, Journal, Listed, Pinned, Root};
 use crate::sync::{self, lock};
 use crate::{Error, Result};
 
-/// The wait after a failure doubles from the first of these to the second.
-const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 250 });
-const LONGEST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 20 } else { 5000 });
 /// How often an outage is reported.
 const WARN_EVERY: Duration = Duration::from_secs(300);
 
@@ -49,18 +47,29 @@ struct State {
     pace: Duration,
     /// The cursor of the last generation that could not go up because it is damaged in the root.
     damaged: Option<u64>,
+    /// Whether the run may claim the mirror, and whether it has. Nothing goes up before that.
+    may_claim: bool,
+    claimed: bool,
     fenced: bool,
     closed: bool,
 }
 
 enum Work {
+    Claim,
     Newest(Pinned, Vec<u64>),
     Older(Listed),
 }
 
 impl State {
+    fn ends_unclaimed(&self) -> bool {
+        self.awaited && !self.claimed
+    }
+
     /// It stays in the state until it is done.
     fn work(&self) -> Option<Work> {
+        if !self.claimed {
+            return self.may_claim.then_some(Work::Claim);
+        }
         let newest = self
             .next
             .clone()
@@ -88,15 +97,19 @@ impl Shared {
 }
 
 impl Uploader {
-    /// The mirror must be claimed and settled. `tell` hears each cursor that it comes to hold.
+    /// The mirror must be reserved or claimed, and settled. `tell` hears each cursor that it comes to hold.
     pub(crate) fn start(
-        mirror: Mirror,
+        mut mirror: Mirror,
         root: Root,
         journal: Arc<Journal>,
         tell: impl Fn(u64) + Send + 'static,
     ) -> Result<Self> {
+        // It has a loop of its own, which lasts as long as the run.
+        *mirror.patience() = Patience::default();
         let (store, shared) = (mirror.store.clone(), Arc::<Shared>::default());
-        shared.change(|state| state.mirrored = mirror.cursor());
+        shared.change(|state| {
+            (state.mirrored, state.claimed) = (mirror.cursor(), mirror.reservation.is_none());
+        });
         mirror.cursor().into_iter().for_each(&tell);
         let worker = Worker {
             shared: shared.clone(),
@@ -117,6 +130,11 @@ impl Uploader {
 
     pub(crate) fn address(&self) -> &Address {
         &self.store.address
+    }
+
+    /// Lets a run that has only reserved the mirror become its writer.
+    pub(crate) fn claim(&self) {
+        self.shared.change(|state| state.may_claim = true);
     }
 
     /// Makes this the next generation to upload, in place of any that has not begun.
@@ -166,6 +184,7 @@ impl Uploader {
     /// Waits until nothing is left to do, and returns whether that is so.
     pub(crate) fn wait(&self, most: Duration) -> Result<bool> {
         let is_done = |state: &State| state.fenced || state.work().is_none();
+        self.claim();
         lock(&self.shared.state).awaited = true;
         let done = is_done(&self.shared.wait(most, is_done));
         self.check().map(|()| done)
@@ -175,7 +194,10 @@ impl Uploader {
 impl Drop for Uploader {
     fn drop(&mut self) {
         self.shared.change(|state| state.closed = true);
-        self.store.bucket.hang_up();
+        // Else nothing is under way, and the reservation has to be given back.
+        if lock(&self.shared.state).work().is_some() {
+            self.store.bucket.hang_up();
+        }
         // A listener may end the very thread that calls it.
         let is_other = |t: &JoinHandle<()>| t.thread().id() != std::thread::current().id();
         if let Some(thread) = self.thread.take().filter(is_other) {
@@ -203,6 +225,10 @@ impl Worker {
                 }
                 Err(error) if error.is_interruption() => return,
                 Err(Error::Fenced { .. }) => return self.shared.change(|s| s.fenced = true),
+                // It is ending, the mirror has never been its own, and a later run holds it.
+                Err(Error::Busy { .. }) if lock(&self.shared.state).ends_unclaimed() => {
+                    return self.shared.change(|s| s.fenced = true);
+                }
                 Err(error) => error.to_string(),
             };
             if warned.is_none_or(|last| last.elapsed() >= WARN_EVERY) {
@@ -227,6 +253,10 @@ impl Worker {
 
     fn carry_out(&mut self, work: Work) -> Result<()> {
         match work {
+            Work::Claim => {
+                self.mirror.claim()?;
+                self.shared.change(|state| state.claimed = true);
+            }
             Work::Newest(newest, agreed) => {
                 self.mirror.agree(agreed.clone());
                 let began = Instant::now();

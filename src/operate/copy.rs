@@ -2,12 +2,13 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::Serialize;
 
 use crate::checkpoint::{differences, job};
 use crate::events::Event;
-use crate::mirror::{Mirror, Store};
+use crate::mirror::{Mirror, Patience, Store};
 use crate::store::{Journal, Manifest, Root, Writer};
 use crate::{Error, Result};
 
@@ -17,6 +18,7 @@ use crate::{Error, Result};
 pub struct CopyOptions<'a> {
     progress: Option<Arc<dyn Fn(u64) + Send + Sync>>,
     confirm: Option<Confirm<'a>>,
+    patience: Option<Duration>,
 }
 
 type Confirm<'a> = Box<dyn FnMut(&[usize]) -> bool + 'a>;
@@ -35,8 +37,17 @@ impl<'a> CopyOptions<'a> {
         self
     }
 
-    pub(super) fn connect(&self, url: &str) -> Result<Store> {
+    /// How long to wait for a mirror that is away, or that throttles its requests. The default is
+    /// 5 minutes. The error after that is an [outage](Error::is_outage).
+    pub fn patience(mut self, most: Duration) -> Self {
+        self.patience = Some(most);
+        self
+    }
+
+    pub(super) fn connect(&self, url: &str, root: &Root) -> Result<Store> {
         let mut store = Store::connect(url.parse()?, None)?;
+        store.address.check_apart_from(&root.path)?;
+        store.patience = Patience::new(self.patience.unwrap_or(Patience::DEFAULT_LIMIT));
         store.progress = self.progress.clone().unwrap_or(store.progress);
         Ok(store)
     }

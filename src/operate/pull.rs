@@ -20,7 +20,8 @@ const TRIES: usize = 20;
 ///
 /// It takes the root's lease, and never writes to the mirror.
 pub fn pull(root: impl AsRef<Path>, url: &str, options: CopyOptions) -> Result<Option<Copied>> {
-    pull_from(&root_at(root.as_ref())?, &options.connect(url)?, options)
+    let root = root_at(root.as_ref())?;
+    pull_from(&root, &options.connect(url, &root)?, options)
 }
 
 pub(crate) fn pull_from(

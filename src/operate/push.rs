@@ -17,7 +17,8 @@ use crate::{Error, Result};
 /// It takes the lease, and unless there is nothing to upload it fences the mirror's writer. A
 /// mirror that is ahead, or holds another job, is refused untouched.
 pub fn push(root: impl AsRef<Path>, url: &str, options: CopyOptions) -> Result<Option<Copied>> {
-    push_to(&root_at(root.as_ref())?, &options.connect(url)?, options)
+    let root = root_at(root.as_ref())?;
+    push_to(&root, &options.connect(url, &root)?, options)
 }
 
 pub(crate) fn push_to(
@@ -73,9 +74,10 @@ fn push_one(
     if !has_all || mirror.cursor() != Some(cursor) || mirror.timeline() < local.timeline {
         mirror.probe()?;
         let mut recovery = Recovery::new(&writer, Some(&mut mirror));
-        recovery.claim(&mut check)?;
+        recovery.reserve(&mut check)?;
         let choices = choices_unless_ahead(&recovery)?;
         recovery.settle(&choices, Some(head.listed));
+        mirror.claim()?;
 
         // What the other ranks' mirrors share stays, since they may not have been pushed.
         let mut agreed = local.agreed.clone();

@@ -82,3 +82,8 @@ pub(crate) use shelf::{Shelf, Sink, Uncommitted};
 pub(crate) use surgery::Candidate;
 pub(crate) use workspace::Workspace;
 pub(crate) use writer::Writer;
+#[cfg(feature = "mirror")]
+pub(crate) use {
+    disk::{Disk, is_unsupported, may_be_removed},
+    os_disk::OsDisk,
+};

@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "FOLDER", default_value = "quantize-ckpt")]
     pub root: PathBuf,
 
-    /// Keep a copy of the checkpoint at s3://bucket/prefix, and resume from it if the folder is lost
+    /// Keep a copy of the checkpoint in a bucket (s3://bucket/prefix, gs://, az://) or another folder, and resume from it if the root is lost
     #[arg(long, value_name = "URL", conflicts_with = "drill")]
     pub mirror: Option<String>,
 

@@ -6,6 +6,7 @@ import os
 import random
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import stepkeep
@@ -148,7 +149,9 @@ class Jobs:
             for step in run:
                 step.skip()
 
-    def _below(self, name: str) -> tuple[str, str | None]:
+    def _below(self, name: str) -> tuple[str, str | Path | None]:
         """A root below the first, and its mirror."""
         mirror = self._keywords.get("mirror")
+        if isinstance(mirror, os.PathLike):
+            return os.path.join(self._root, name), Path(mirror, name)
         return os.path.join(self._root, name), mirror and f"{mirror.rstrip('/')}/{name}"

@@ -57,6 +57,9 @@ impl Session {
 
     pub(super) fn step_begins(&mut self) {
         self.pipeline.watch.step_began(self.cursor);
+        if let Some(mirroring) = self.publisher().mirroring.get() {
+            mirroring.step_begins(self.cursor);
+        }
     }
 
     /// Asked at the end of a step, before its boundary.

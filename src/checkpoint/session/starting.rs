@@ -42,7 +42,7 @@ impl Session {
         let Links { mut party, mirror } = links;
         publisher.core().alone = party.0.is_none();
         let mirrored = mirror.as_ref().map(|mirror| mirror.generations().to_vec());
-        let mirroring = mirror.map(|mirror| Mirroring::start(mirror, publisher, config.retention));
+        let mirroring = mirror.map(|mirror| Mirroring::start(mirror, publisher, &config));
         if let Some(mirroring) = party.confirm("the mirror", mirroring.transpose())? {
             publisher.mirroring.get_or_init(|| mirroring);
         }

@@ -1,7 +1,9 @@
 //! The mirror, over a bucket in memory.
 
+mod claims;
 mod copies;
 mod formats;
+mod outages;
 mod resuming;
 mod uploading;
 mod writers;
@@ -100,6 +102,10 @@ pub(super) fn store_of(server: &Server) -> Store {
 
 pub(super) fn root_on(machine: &Machine) -> Root {
     Root::new(ROOT.as_ref(), machine.process().env()).unwrap()
+}
+
+fn journal(machine: &Machine) -> String {
+    String::from_utf8(machine.read(format!("{ROOT}/journal.jsonl")).unwrap()).unwrap()
 }
 
 fn cursors_on(machine: &Machine) -> Vec<u64> {

@@ -70,7 +70,10 @@ fn slow_mirror_never_blocks_skips_to_the_newest_and_keeps_what_it_reads() {
         .iter()
         .filter(|key| *key == HEAD)
         .count();
-    assert_eq!(heads, ["claim", "1", "10", "11", "8", "4"].len());
+    assert_eq!(
+        heads,
+        ["reservation", "claim", "1", "10", "11", "8", "4"].len()
+    );
 }
 
 #[test]
@@ -231,10 +234,6 @@ fn mirror_that_cannot_be_used_fails_before_the_root_is_made() {
     assert!(!server.state().keys.contains_key(HEAD));
 }
 
-fn journal(machine: &Machine) -> String {
-    String::from_utf8(machine.read(format!("{ROOT}/journal.jsonl")).unwrap()).unwrap()
-}
-
 #[test]
 fn run_that_keeps_less_warns_and_drops_nothing_from_the_mirror_before_it_commits() {
     let server = Server::default();
@@ -252,7 +251,7 @@ fn run_that_keeps_less_warns_and_drops_nothing_from_the_mirror_before_it_commits
     let before = heads();
     let (attempt, warned) = warnings(|| Attempt::start(&machine().process(), mirrored(&server), 6));
     assert_says(&warned[0], &["keeps fewer", &format!("{URL}: 2")]);
-    until(|| heads() >= before + 2);
+    until(|| heads() >= before + 3);
     assert_eq!(held_by(&server), [2, 4, 5]);
     assert!(attempt.steps(1).finish().unwrap().is_finished());
     assert_eq!(held_by(&server), [5, 6]);
@@ -261,7 +260,7 @@ fn run_that_keeps_less_warns_and_drops_nothing_from_the_mirror_before_it_commits
 #[test]
 fn kept_generations_go_up_although_the_mirror_never_catches_up() {
     use std::sync::atomic::AtomicUsize;
-    let (server, heads) = (Server::default(), Arc::new(AtomicUsize::new(1)));
+    let (server, heads) = (Server::default(), Arc::new(AtomicUsize::new(2)));
     let allowed = heads.clone();
     let config = mirrored_with(&server, move |verb, key| {
         let take =
@@ -273,7 +272,7 @@ fn kept_generations_go_up_although_the_mirror_never_catches_up() {
         }
     });
     let mut attempt = Attempt::start(&machine().process(), config.keep_every(2), 99).steps(3);
-    for round in 2..9 {
+    for round in 3..10 {
         attempt = attempt.steps(2);
         heads.fetch_add(1, Ordering::SeqCst);
         until(|| {
