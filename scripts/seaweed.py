@@ -76,7 +76,7 @@ class Server:
             self._process = subprocess.Popen(
                 [weed, *flags.split(), *ports],
                 cwd=self.folder,
-                env=without_aws(),
+                env=without_clouds(),
                 stdout=log,
                 stderr=log,
             )
@@ -127,9 +127,10 @@ class Server:
             connection.close()
 
 
-def without_aws() -> dict[str, str]:
+def without_clouds() -> dict[str, str]:
     """The environment, less all that could lead to a real account."""
-    return {k: v for k, v in os.environ.items() if not k.startswith(("AWS_", "STEPKEEP_AWS_"))}
+    clouds = ("AWS_", "AZURE_", "GOOGLE_", "STEPKEEP_AWS_", "STEPKEEP_CLOUD_")
+    return {k: v for k, v in os.environ.items() if not k.startswith(clouds)}
 
 
 def _free_ports(count: int) -> list[int]:

@@ -10,6 +10,8 @@ import pytest
 import seaweed
 import stepkeep
 
+pytest.register_assert_rewrite("mirror_jobs")
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -39,12 +41,27 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def url(server, monkeypatch):
-    """A new place on the server, which is the only one that the environment leads to."""
-    for name in os.environ.keys() - seaweed.without_aws().keys():
+def cloud(monkeypatch, tmp_path):
+    """Sets variables, in an environment that leads to no real account."""
+    for name in os.environ.keys() - seaweed.without_clouds().keys():
         monkeypatch.delenv(name)
-    for name, value in server.variables.items():
-        monkeypatch.setenv(name, value)
+
+    def set_variables(**variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    set_variables(
+        AWS_CONFIG_FILE=tmp_path / "aws-config",
+        AWS_SHARED_CREDENTIALS_FILE=tmp_path / "aws-credentials",
+        NO_PROXY="127.0.0.1",
+    )
+    return set_variables
+
+
+@pytest.fixture
+def url(server, cloud):
+    """A new place on the server, which is the only one that the environment leads to."""
+    cloud(**server.variables)
     return f"s3://{seaweed.BUCKET}/{uuid.uuid4().hex}"
 
 

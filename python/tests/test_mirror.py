@@ -8,56 +8,24 @@ import re
 import shutil
 import socket
 import subprocess
-import time
 from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 import stepkeep
+from mirror_jobs import (
+    MIB,
+    STEPS,
+    AnyPlace,
+    assert_straight,
+    attempt,
+    digests,
+    layer,
+    stopped,
+    until,
+)
 
 pytestmark = pytest.mark.s3
-
-STEPS = 6
-MIB = 1 << 20
-
-
-def layer(index):
-    """The even ones go up in parts."""
-    return random.Random(index).randbytes(1000 if index % 2 else 9 * MIB + index)
-
-
-def attempt(root, url, steps=STEPS, after=lambda run: None, identity=None, **keywords):
-    """Returns the cursor that it resumed from."""
-    with stepkeep.Run(root, steps, identity, mirror=url, **keywords) as run:
-        resumed = run.cursor
-        assert run.state.get("done", 0) == resumed
-        for step in run:
-            run.artifacts[step.name] = layer(step.index)
-            run.state["done"] = step.index + 1
-            after(run)
-    return resumed
-
-
-def stop_after(steps):
-    return lambda run: run.cursor + 1 == steps and run.request_stop()
-
-
-def stopped(root, url, cursor):
-    with pytest.raises(stepkeep.Stopped):
-        attempt(root, url, after=stop_after(cursor))
-
-
-def assert_straight(root, cursor=STEPS):
-    snapshot = stepkeep.load(root)
-    assert snapshot.cursor == cursor
-    assert [a.read() for a in snapshot.artifacts.values()] == [layer(i) for i in range(cursor)]
-
-
-def until(holds):
-    began = time.monotonic()
-    while not holds():
-        assert time.monotonic() - began < 120, "it never happened"
-        time.sleep(0.002)
 
 
 def keys(server, url):
@@ -71,20 +39,18 @@ def objects(root):
     return sorted(path.name for path in (root / "objects").iterdir())
 
 
-def test_lost_root_resumes_from_the_mirror_which_keeps_only_what_is_retained(
-    root, url, server, command
-):
-    url += "/two words/ünï"
+class TestSeaweedFS(AnyPlace):
+    @pytest.fixture
+    def stored(self, server, url):
+        return lambda: digests(keys(server, url))
+
+
+def test_status_names_the_mirror_which_has_no_key_beyond_its_format(root, url, server, command):
     stopped(root, url, 3)
     assert command("status", root)["mirror"] == {"url": url, "cursor": 3}
     assert command("status", root)["state"] == "stopped"
-    shutil.rmtree(root)
-    assert attempt(root, url) == 3
-    assert_straight(root)
-    assert command("pull", "copy", url)["cursor"] == STEPS
-    assert_straight(root.parent / "copy")
-    # The head, the probe and the table.
-    assert len(keys(server, url)) == len(objects(root.parent / "copy")) + 3
+    found = keys(server, url)
+    assert len(found) == len([*digests(found), "HEAD", "stepkeep-probe"])
 
 
 def test_kill_during_an_upload_leaves_a_whole_mirror(root, url, server, start):
@@ -143,18 +109,6 @@ def test_run_goes_on_while_the_server_is_down_and_the_mirror_catches_up(
     shutil.rmtree(root)
     assert attempt(root, url) == STEPS
     assert_straight(root)
-
-
-def test_second_writer_fences_the_first(tmp_path, url):
-    def take_over(run):
-        if run.cursor == 2:
-            until(lambda: run.mirrored == 2)
-            stopped(tmp_path / "second", url, 4)
-
-    with pytest.raises(stepkeep.Fenced, match=url):
-        attempt(tmp_path / "first", url, after=take_over)
-    assert attempt(tmp_path / "third", url) == 4
-    assert_straight(tmp_path / "third")
 
 
 def test_of_writers_that_start_together_only_the_last_to_claim_goes_on(tmp_path, url, start):
