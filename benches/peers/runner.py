@@ -80,7 +80,7 @@ def _saver(section: Section, contender: Contender, folder: Path) -> Trial:
 def _process(*command: object, **variables: str) -> bytes:
     return subprocess.run(
         [str(word) for word in command],
-        env=seaweed.without_aws() | variables | {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"},
+        env=seaweed.without_clouds() | variables | {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"},
         capture_output=True,
         check=True,
         timeout=_TRIAL_LIMIT_S,
