@@ -6,6 +6,7 @@ import sys
 import textwrap
 from pathlib import Path
 
+import mock_store
 import pytest
 import stepkeep
 
@@ -80,6 +81,19 @@ def test_busy_root_uses_up_no_attempt_but_only_the_wait(max_wait, job, root, sta
         raise KeyError
     assert "is in use by pid" in line and ("has waited for" in line) == (max_wait == "0s")
     assert supervisor.wait() == (max_wait == "0s")
+
+
+def test_outage_of_the_mirror_uses_up_no_attempt(job, cloud, command, tmp_path):
+    code = """
+        with stepkeep.Run("ckpt", 1, mirror="s3://bucket/run", mirror_patience=0) as run:
+            for step in run:
+                step.skip()
+    """
+    with mock_store.S3() as s3:
+        cloud(AWS_ENDPOINT_URL=s3.endpoint, AWS_ACCESS_KEY_ID="someone", AWS_SECRET_ACCESS_KEY="x")
+        away = mock_store.error(503, "ServiceUnavailable")
+        s3.fault = lambda _: away if (tmp_path / "attempts").read_text() == "." else None
+        assert command("run", "ckpt", "--patience=1", *job(code))["attempts"] == 2
 
 
 def test_commits_and_stalls_of_a_scripts_later_job_count(job, command):
