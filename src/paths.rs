@@ -5,6 +5,7 @@ use std::ffi::{CStr, CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use crate::mirror::is_mirror;
 use crate::store::{Env, Root};
 use crate::{Error, Result, events};
 
@@ -27,7 +28,15 @@ impl Given {
     pub(crate) fn root(path: &Path) -> Self {
         let advice = "give a folder as the root, and a bucket as its mirror \
                       (in Python, mirror=\"s3://bucket/prefix\")";
-        Self::new(path, holds_checkpoint, advice)
+        let mut given = Self::new(path, holds_checkpoint, advice);
+        // A run would start at 0 in it, beside all its steps.
+        if is_mirror(&given.path) && !holds_checkpoint(&given.path) {
+            given.refusal = Some(format!(
+                "{} is a mirror, not a root; give it as the mirror of a new root, or `stepkeep pull` it",
+                given.path.display()
+            ));
+        }
+        given
     }
 
     /// A file or a folder that is no root.

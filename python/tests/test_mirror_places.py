@@ -84,6 +84,17 @@ class TestFolder(AnyPlace):
                 count(root, mirror)
         assert os.listdir(tmp_path) == ["other"]
 
+    def test_stored_layout_resumes_and_is_not_taken_for_a_root(self, tmp_path, root):
+        fixture = Path(__file__).parents[2] / "fixtures" / "v1-mirror"
+        pinned = "d799f7c005f67bc3952f554d269688446d92a769ef053bc54bac43cf40df2d26"
+        assert stepkeep.fingerprint(fixture) == pinned, "never regenerate a fixture"
+        mirror = shutil.copytree(fixture, tmp_path / "mirror")
+        with pytest.raises(stepkeep.Invalid, match="is a mirror, not a root"):
+            count(mirror, None)
+        assert stepkeep.fingerprint(mirror) == pinned
+        assert count(root, mirror, steps=3) == 3
+        assert [a.read() for a in stepkeep.load(root).artifacts.values()] == [b"x"] * 3
+
     def test_cut_object_is_not_believed_and_leftovers_go(self, tmp_path, root, url):
         stopped(root, url, 3)
         (path,) = (tmp_path / "shared").rglob(stepkeep.load(root).artifacts["2"].digest)

@@ -29,5 +29,5 @@ pub(crate) use choices::Choices;
 pub(crate) use head::Held;
 pub(crate) use patience::Patience;
 pub(crate) use recover::Recovery;
-pub(crate) use remote::Mirror;
+pub(crate) use remote::{Mirror, is_mirror};
 pub(crate) use uploader::Uploader;

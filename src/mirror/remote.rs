@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::path::Path;
 use std::time::Instant;
 
 use bytes::Bytes;
@@ -12,7 +13,7 @@ use super::head::{HEAD, Head, Held};
 use super::keys::{self, Key, Table};
 use super::patience::Patience;
 use crate::store::{Accept, Digest, Manifest, ObjectRef, Unreadable};
-use crate::store::{object_name, other_layout, rank_of, split_damage};
+use crate::store::{object_name, other_layout, rank_name, rank_of, split_damage};
 use crate::{Damage, Error, Result};
 
 /// The key on which conditions are tried. It is never deleted, so probes cannot disturb each other.
@@ -20,6 +21,11 @@ const PROBE: &str = "stepkeep-probe";
 const PROBES: usize = 10;
 /// How often a read starts again because a writer has moved on.
 pub(super) const TRIES: usize = 100;
+
+/// Whether a run, or a group's first rank, has used this folder as its mirror.
+pub(crate) fn is_mirror(folder: &Path) -> bool {
+    folder.join(PROBE).exists() || folder.join(rank_name(0)).join(PROBE).exists()
+}
 
 pub(crate) struct Mirror {
     pub(super) store: Store,
