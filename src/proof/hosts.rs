@@ -17,7 +17,7 @@ const HOSTS: [&str; 2] = ["alpha", "beta"];
 
 fn shared_trial(seed: u64, locks: Locks, caches: Caches) -> Trial {
     let script = Arc::new(Script::new(seed));
-    let machine = script.machine(locks).with_caches(caches);
+    let machine = script.machine(locks).with_seed(seed).with_caches(caches);
     Trial::new(&script, machine, Promise::default())
 }
 
