@@ -229,7 +229,7 @@ def test_run_push_and_pull_say_what_they_wait_for_and_go_on(tmp_path, root, s3, 
 def test_patience_can_be_set(root, s3, start):
     s3.fault = lambda request: error(503, "ServiceUnavailable")
     command = "import runpy; runpy.run_module('stepkeep', run_name='__main__')"
-    pull = start(command, "pull", "pulled", URL, "--patience", "1s")
+    pull = start(command, "pull", "pulled", URL, "--max-wait", "1s")
     with pytest.raises(stepkeep.StorageError, match="gave up waiting"):
         count(root, URL, mirror_patience="1s")
     assert "gave up waiting" in pull.communicate()[1]

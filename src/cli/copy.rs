@@ -21,7 +21,7 @@ pub(super) struct Args {
     yes: bool,
     /// How long to wait for a mirror that is away or throttles [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = crate::parse_duration)]
-    patience: Option<Duration>,
+    max_wait: Option<Duration>,
 }
 
 pub(super) fn push(args: &Args, out: &mut Output) -> Result<Code> {
@@ -47,7 +47,7 @@ fn run(
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
     let (meter, mut leave) = (bar.clone(), Ok(()));
     let mut options = CopyOptions::default().progress(move |bytes| meter.inc(bytes));
-    if let Some(most) = args.patience {
+    if let Some(most) = args.max_wait {
         options = options.patience(most);
     }
     let copied = copy(options.confirm(|lost| {

@@ -211,7 +211,7 @@ class TestGluster(AnyPlace):
         assert live.stdout.readline() == "mirrored\n"
         cursors = []
         for _ in range(60):
-            pull = [sys.executable, "-m", "stepkeep", "pull", root, hosts[1], "--patience=0"]
+            pull = [sys.executable, "-m", "stepkeep", "pull", root, hosts[1], "--max-wait=0"]
             pulled = subprocess.run(pull, capture_output=True, text=True)
             assert (pulled.returncode, pulled.stderr) == (0, "")
             cursors.append(stepkeep.load(root).cursor)
