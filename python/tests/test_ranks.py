@@ -79,6 +79,9 @@ def test_signal_to_one_rank_stops_all_and_the_command_sees_them_as_one(root, com
     status = command("status", root)
     assert (status["state"], status["stop_reason"], status["cursor"]) == ("stopped", "signal", 3)
     assert [rank["rank"] for rank in status["ranks"]] == [0, 1] and status["world_size"] == 2
+    assert [(line["cursor"], line["world_size"]) for line in command("ls", root)["roots"]] == [
+        (3, 2)
+    ]
     assert command("verify", root)["resume_at"] == 3
     assert "rank-0" in command("show", root, code=1)
 

@@ -7,6 +7,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use crate::checkpoint::job::Notes;
 use crate::error::IoContext;
 use crate::store::{Env, History, Root, is_reserved, rank_name, rank_of};
 use crate::{Error, Result};
@@ -52,10 +53,14 @@ impl Search {
         let mut entries = entries(folder).at("list", folder)?;
         let root = || Root::new(folder, Env::real());
         let has_rank = |(name, _): &(OsString, _)| name.to_str().and_then(rank_of).is_some();
-        let ranks = match entries.iter().any(has_rank) {
+        let mut ranks = match entries.iter().any(has_rank) {
             true => root()?.ranks()?,
             false => Vec::new(),
         };
+        // A sweep over the ranks of an adapter has such names too.
+        if ranks.iter().any(|(_, root)| ran_alone(root)) {
+            ranks.clear();
+        }
         let is_own = |(name, _): &(OsString, _)| is_reserved(name.as_ref());
         let is_root = entries.iter().any(is_own) && is_root(root()?);
         if is_root {
@@ -97,6 +102,13 @@ fn entries(folder: &Path) -> io::Result<Vec<(OsString, FileType)>> {
 fn is_root(root: Root) -> bool {
     let opened = History::open_serial(root);
     !matches!(opened, Err(Error::NotFound { .. } | Error::Foreign { .. }))
+}
+
+fn ran_alone(root: &Root) -> bool {
+    let notes = History::open_serial(root.clone())
+        .ok()
+        .and_then(|history| Notes::of(&history.manifest(history.cursors().pop()?).ok()?));
+    notes.is_some_and(|notes| notes.world_size.is_none())
 }
 
 /// Whether a link leads to a folder, and not to one above, which would take in its neighbours.

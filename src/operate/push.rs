@@ -46,7 +46,7 @@ fn push_one(
     options: &mut CopyOptions,
 ) -> Result<Option<(u64, u64)>> {
     History::open_existing(root.clone())?;
-    let mut writer = Writer::for_operator(root)?;
+    let mut writer = Writer::for_upkeep(root)?;
     let mut mirror = Mirror::open_for(store, rank)?;
     let nothing = || Error::not_found(format!("{} holds no checkpoint yet", root.path.display()));
     let Found { whole, passed_over } = writer.resume(&mut |_, _| Ok(()))?.ok_or_else(nothing)?;

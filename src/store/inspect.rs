@@ -133,5 +133,5 @@ fn traces(root: &Root) -> Result<Traces> {
 fn journal_is_ours(root: &Root) -> Result<Option<bool>> {
     let path = root.join(JOURNAL);
     let start = (root.read_latest(&path, |file| file.prefix(64))).at("read", &path)?;
-    Ok(start.map(|start| start.starts_with(journal::OPENING)))
+    Ok(start.map(|start| journal::is_ours(&start)))
 }

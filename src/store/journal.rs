@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use serde::Serialize;
 
-use super::disk::{Create, optional};
+use super::disk::Create;
 use super::inspect::inspect;
 use super::layout::{JOURNAL, Root};
 use super::manifest::to_json;
@@ -15,8 +15,8 @@ use crate::error::IoContext;
 use crate::events::{self, Cause, Event};
 use crate::sync::lock;
 
-/// How the lines of a run's checkpoint begin, by which a journal is known as ours.
-pub(super) const OPENING: &[u8] = br#"{"event":"checkpoint_"#;
+/// How the lines of a run's checkpoint begin. The first release knows no others as ours.
+const OPENING: &[u8] = br#"{"event":"checkpoint_"#;
 
 /// Past this size, the older half goes.
 pub(super) const MAX_BYTES: u64 = 4 << 20;
@@ -91,13 +91,13 @@ impl Journal {
     /// The last `bytes` of a root's journal, which may begin in the middle of a line.
     pub(crate) fn tail(root: &Root, bytes: u64) -> Result<Vec<u8>> {
         let path = root.join(JOURNAL);
-        let read = root.disk.open(&path).and_then(|file| {
+        let read = root.read_latest(&path, |file| {
             let len = file.len()?;
             let mut tail = vec![0; len.min(bytes).min(2 * MAX_BYTES) as usize];
             let from = len - tail.len() as u64;
             file.read_at(&mut tail, from).map(|()| tail)
         });
-        Ok(optional(read).at("read", &path)?.unwrap_or_default())
+        Ok(read.at("read", &path)?.unwrap_or_default())
     }
 
     /// Sends an event to `tracing`, and adds it to the journal.
@@ -164,6 +164,15 @@ impl Journal {
         }
         Ok(kept.len() as u64)
     }
+}
+
+/// Whether a file that begins like this is a journal of ours.
+pub(super) fn is_ours(start: &[u8]) -> bool {
+    let attempt: &[u8] = br#"{"event":"attempt_ended","time_ms":"#;
+    let supervisor: &[u8] = br#"{"event":"supervisor_gave_up","time_ms":"#;
+    [OPENING, attempt, supervisor]
+        .iter()
+        .any(|opening| start.starts_with(opening))
 }
 
 /// An event as a line of the journal.

@@ -137,16 +137,30 @@ fn take_lock(root: &Root) -> Result<Lock> {
         let Lock::Taken { local } = lock else {
             return Ok(lock);
         };
-        let holder = (root.token_folders(WORK)?.iter())
-            .filter_map(|folder| Record::decode(&read_record(root, folder).ok()??))
-            .map(|record| (root.host.liveness(&record.process), record.process))
-            .find(|(liveness, _)| *liveness != Liveness::Gone);
-        match holder {
+        match named_holder(root)? {
             Some((Liveness::Alive, holder)) => return Err(busy(root, Some(&holder))),
             None if polls.next().is_some() => root.host.sleep(POLL),
             None if local => return Err(busy(root, None)),
             _ => return Ok(lock),
         }
+    }
+}
+
+/// The process that a lease names, unless it is known to be gone.
+fn named_holder(root: &Root) -> Result<Option<(Liveness, Process)>> {
+    Ok((root.token_folders(WORK)?.iter())
+        .filter_map(|folder| Record::decode(&read_record(root, folder).ok()??))
+        .map(|record| (root.host.liveness(&record.process), record.process))
+        .find(|(liveness, _)| *liveness != Liveness::Gone))
+}
+
+/// `Busy` if a holder still has its lock, however silent it is: it may only be suspended.
+pub(super) fn refuse_locked(root: &Root) -> Result<()> {
+    match named_holder(root)? {
+        Some((_, holder)) if matches!(try_lock(root)?, Lock::Taken { .. }) => {
+            Err(busy(root, Some(&holder)))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -12,7 +12,7 @@ use crate::error::IoContext;
 impl Root {
     /// Removes dead writers' folders, abandoned scratch space and unreachable objects.
     pub(crate) fn collect_garbage(&self) -> Result<()> {
-        let tidy = || Writer::for_operator(self)?.tidy();
+        let tidy = || Writer::for_upkeep(self)?.tidy();
         match tidy() {
             Err(error) if error.is_out_of_space() && self.reclaim()? => Ok(()),
             Err(error) if error.is_out_of_space() => tidy(),
@@ -30,13 +30,19 @@ impl Root {
         let lock = self.disk.lock(&path).at("lock", &path)?;
         // On a local file system, a writer without the lock has always made its folder while
         // another was there. So none can come while we hold the lock over an empty `work/`.
-        if !matches!(lock, Lock::Won { local: true, .. }) || !self.token_folders(WORK)?.is_empty() {
+        let has_writer = || self.token_folders(WORK).map(|folders| !folders.is_empty());
+        if !matches!(lock, Lock::Won { local: true, .. }) || has_writer()? {
             return Ok(false);
         }
         // Or a power cut could bring back a `CURRENT` that needs what is about to go.
         self.disk.sync_dir(&self.path).at("sync", &self.path)?;
-        let unreachable = split_damage(History::open_existing(self.clone())?.unreachable())?;
+        let history = History::open_existing(self.clone())?;
+        let unreachable = split_damage(history.unreachable())?;
         for object in unreachable.into_iter().flatten().map(|d| self.object(d)) {
+            // If this disk is exported, as over NFS, its clients do not see the lock.
+            if has_writer()? || history.is_stale()? {
+                return Ok(false);
+            }
             optional(self.disk.remove_file(&object)).at("remove", &object)?;
         }
         Ok(true)

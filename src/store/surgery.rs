@@ -9,6 +9,7 @@ use super::digest::{Location, ObjectRef};
 use super::generation::Loader;
 use super::inspect::{inspect, inspect_as_writer};
 use super::layout::Root;
+use super::lease::refuse_locked;
 use super::manifest::{self, Manifest};
 use super::objects::{Settle, split_damage};
 use super::retention::Retention;
@@ -42,6 +43,12 @@ impl Writer {
     /// Takes the lease of a root that exists.
     pub(crate) fn for_operator(root: &Root) -> Result<Self> {
         Self::open(&root.path, root.env(), KEEP_ALL)
+    }
+
+    /// Takes it for routine work, as from cron, which must not cost a suspended job its place.
+    pub(crate) fn for_upkeep(root: &Root) -> Result<Self> {
+        refuse_locked(root)?;
+        Self::for_operator(root)
     }
 
     /// Takes the lease of a root whose `CURRENT` is damaged.

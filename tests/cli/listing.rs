@@ -39,9 +39,9 @@ fn every_root_is_found_once_and_a_bad_one_ends_nothing() {
     place.finish_chain("work/objects/deep");
     for copy in [
         "root/nested",
-        "group/rank-0",
-        "group/rank-1",
-        "group/rank-1/own",
+        "sweep/rank-0",
+        "sweep/rank-8",
+        "sweep/rank-8/own",
     ] {
         place.copy("work/objects/deep", copy);
     }
@@ -62,17 +62,18 @@ fn every_root_is_found_once_and_a_bad_one_ends_nothing() {
 
     let all = [
         "far/root stopped []",
-        "group finished []",
-        "group/rank-1/own finished []",
         "lost null [damaged]",
         "odd null [unreadable]",
         "root interrupted [dead]",
         "root/nested finished []",
+        "sweep/rank-0 finished []",
+        "sweep/rank-8 finished []",
+        "sweep/rank-8/own finished []",
         "work/objects/deep finished []",
     ];
     assert_eq!(place.listed("ls"), all);
-    assert_eq!(place.listed("ls . group root/ database/CURRENT"), all);
-    assert_eq!(place.listed("ls work"), all[7..]);
+    assert_eq!(place.listed("ls . sweep root/ database/CURRENT"), all);
+    assert_eq!(place.listed("ls work"), all[8..]);
     let parts = [
         "root state progress last commit time left flags far/root stopped (caller) 3/5",
         "lost - - - - damaged:",
@@ -81,7 +82,7 @@ fn every_root_is_found_once_and_a_bad_one_ends_nothing() {
     ];
     place.run("ls").says(0, &parts);
     place.run("ls --check").says(1, &parts);
-    place.run("ls --check far/root group").says(0, &["2/2"]);
+    place.run("ls --check far/root sweep").says(0, &["2/2"]);
     place.run("ls database").says(0, &["no root was found"]);
     place.run("ls . absent").says(1, &["absent: No such file"]);
 }

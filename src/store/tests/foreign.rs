@@ -31,6 +31,18 @@ fn folder_of_another_tool_is_refused_untouched() {
 }
 
 #[test]
+fn damaged_root_is_ours_whichever_event_its_journal_begins_with() {
+    for name in ["checkpoint_prepared", "attempt_ended", "supervisor_gave_up"] {
+        let machine = machine_at(2);
+        let event = crate::events::Event::new(name, 0, "");
+        Journal::add_from_outside(&root(&machine), None, &event).unwrap();
+        machine.put_file(in_root("CURRENT"), &[0; 200]);
+        let error = refusal(open(&machine.process()));
+        assert!(matches!(error, Error::Corrupt { .. }), "{name}: {error}");
+    }
+}
+
+#[test]
 fn read_only_root_is_refused_as_that_and_can_still_be_read() {
     for code in [libc::EROFS, libc::EACCES] {
         let machine = machine_at(2);

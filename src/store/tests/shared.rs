@@ -31,6 +31,47 @@ fn frozen_holder_elsewhere_is_replaced_and_its_successor_is_not() {
 }
 
 #[test]
+fn gc_leaves_a_suspended_job_its_place() {
+    for locks in [Locks::Local, Locks::OutliveHost] {
+        let machine = Machine::new(locks);
+        let suspended = machine.process_on("alpha");
+        let (mut writer, _) = open(&suspended).unwrap();
+        suspended.pause();
+        assert_says(refusal(root(&machine).collect_garbage()), &["on alpha"]);
+        writer.commit(&draft(1)).unwrap();
+    }
+}
+
+#[test]
+fn gc_on_a_full_disk_removes_nothing_once_a_client_of_it_has_come() {
+    let machine = machine_at(2);
+    put_garbage(&machine);
+    let (before, shared, full) = (stored(&machine), machine.clone(), machine.process());
+    full.on_call(move |call| {
+        if call.is(Op::List, "objects") {
+            shared.put_file(in_root(&format!("work/sk-{:032}/new-0", 7)), b"");
+        }
+        match needs_room(call) && call.path.parent() != Some(ROOT.as_ref()) {
+            true => Fault::Fail(libc::ENOSPC),
+            false => Fault::None,
+        }
+    });
+    refusal(root_of(&full).collect_garbage());
+    assert!(stored(&machine) == before);
+}
+
+#[test]
+fn journal_that_another_host_has_replaced_is_read_anew() {
+    let machine = Machine::new(Locks::OutliveHost).with_caches(Caches::WithLinks);
+    run_to(&machine, 1);
+    let reader = root_of(&machine.process_on("beta"));
+    for text in ["first\n", "second\n"] {
+        machine.put_file(in_root("journal.jsonl"), text.as_bytes());
+        assert_eq!(Journal::tail(&reader, 100).unwrap(), text.as_bytes());
+    }
+}
+
+#[test]
 fn frozen_holder_on_this_host_stays_the_holder() {
     let machine = Machine::new(Locks::OutliveHost);
     let frozen = machine.process();
