@@ -37,7 +37,16 @@ const RESTORE: &str = "restore what is lost from a mirror or a copy, or start in
 pub(super) fn in_state(status: &Status, root: &Path) -> String {
     let advice = match (status.state, status.restarter) {
         (State::Running, _) => while_running(status, &quoted(root)),
-        (_, Some(Restarter::Supervisor)) => "wait: `stepkeep run` is looking after the job".into(),
+        (_, Some(Restarter::Supervisor { .. }))
+            if status.flags.contains(&Flag::Stalled) && !was_killed_for_stall(status) =>
+        {
+            "the job is suspended, or its file system hangs: on its host, let it go on, or kill it \
+             so that `stepkeep run` starts it again"
+                .into()
+        }
+        (_, Some(Restarter::Supervisor { .. })) => {
+            "wait: `stepkeep run` is looking after the job".into()
+        }
         (_, Some(Restarter::Queued(job))) => {
             format!("wait: it was requeued. If `squeue -j {job}` does not list it, submit it again")
         }
@@ -61,15 +70,18 @@ pub(super) fn in_state(status: &Status, root: &Path) -> String {
     }
 }
 
+fn was_killed_for_stall(status: &Status) -> bool {
+    (status.last_ending.as_ref()).is_some_and(|ending| ending.cause == "stall")
+}
+
 fn while_running(status: &Status, root: &str) -> String {
     let stalled = status.flags.contains(&Flag::Stalled);
-    let was_killed = (status.last_ending.as_ref()).is_some_and(|ending| ending.cause == "stall");
     match &status.holder {
         // A stop would fail too, and lose the steps that wait in memory.
         _ if status.failed_commits.is_some() => {
             "fix the cause of the failing commits, and leave the run going: it tries again".into()
         }
-        _ if stalled && was_killed => {
+        _ if stalled && was_killed_for_stall(status) => {
             "wait: it was started again after a stall. If it stalls again, find what it waits for"
                 .into()
         }

@@ -13,7 +13,7 @@ use super::terminal;
 use crate::operate::{self, RunOptions};
 use crate::{Error, Result, Signal, parse_duration};
 
-const PASSED: [Signal; 3] = [Signal::Term, Signal::Int, Signal::Usr1];
+const PASSED: [Signal; 4] = [Signal::Term, Signal::Int, Signal::Usr1, Signal::Usr2];
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -75,13 +75,21 @@ impl Args {
     }
 }
 
+fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
+    let mask = mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok());
+    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
+}
+
 pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
     let Some((program, arguments)) = args.command.split_first() else {
         return Ok(Code::Usage);
     };
     let number = |signal: Signal| signal.raw().as_raw();
-    // SIGHUP is caught and dropped. Ignoring it would be inherited by the job.
-    let caught = PASSED.into_iter().chain([Signal::Hup]).map(number);
+    // SIGHUP is caught and dropped. Ignoring it is inherited by the job, which is for `nohup` to ask.
+    let hangup = Some(Signal::Hup).filter(|signal| !is_ignored(number(*signal)));
+    let caught = PASSED.into_iter().chain(hangup).map(number);
     let mut signals =
         Signals::new(caught).map_err(|cause| Error::system("handle signals", cause))?;
     let passed = |received| PASSED.into_iter().find(|s| number(*s) == received);

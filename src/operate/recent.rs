@@ -59,9 +59,39 @@ impl Recent {
         self.own().find_map(|event| event.detail("steps"))
     }
 
-    pub(super) fn is_asked_to_stop(&self) -> bool {
-        let both = self.named("stop_requested").next().zip(self.own().next());
-        both.is_some_and(|(request, last)| request.attempt == last.attempt)
+    /// The writer of the latest attempt that has left a line, if only its ending.
+    fn latest_writer(&self) -> Option<&String> {
+        let mut events = self.0.iter().filter(|event| !event.is_from_mirror());
+        Some(
+            &events
+                .find(|event| !event.name().starts_with("supervisor_"))?
+                .attempt,
+        )
+    }
+
+    /// Whether the latest attempt was. One that has left no line is known by its folder.
+    pub(super) fn is_asked_to_stop(&self, folders: &[String]) -> bool {
+        self.named("stop_requested").next().is_some_and(|request| {
+            Some(&request.attempt) == self.latest_writer()
+                && (folders.is_empty() || folders.contains(&request.attempt))
+        })
+    }
+
+    /// Whether an attempt after that of [`Recent::last`] has ended before it began its loop.
+    pub(super) fn has_false_start(&self) -> bool {
+        let last = self.last().map(|event| &event.attempt);
+        let mut later = self.0.iter().take_while(|e| Some(&e.attempt) != last);
+        later.any(|event| event.name() == "attempt_ended")
+    }
+
+    /// When the latest attempt began its loop, or failed to. It is 0 if that is not on record.
+    pub(super) fn began_ms(&self) -> u64 {
+        let name = if self.has_false_start() {
+            "attempt_ended"
+        } else {
+            "prepare"
+        };
+        self.named(name).next().map_or(0, |event| event.time_ms)
     }
 
     pub(super) fn last_seen(&self) -> Option<LastSeen> {

@@ -216,7 +216,7 @@ fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
         Some(event) => event.stop_reason(),
         None => notes.as_ref().and_then(|notes| notes.stop),
     };
-    let stop = stop.filter(|_| !died && live.is_none());
+    let stop = stop.filter(|_| !died && live.is_none() && !recent.has_false_start());
     let (size_bytes, size_is_estimate) = match reading.size {
         true => root.size()?,
         false => (0, true),
@@ -229,7 +229,8 @@ fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
         () => State::Interrupted,
     };
     let left = steps.map(|steps| steps.saturating_sub(cursor) as f64);
-    let asked_to_stop = recent.is_asked_to_stop();
+    let asked_to_stop = recent.is_asked_to_stop(&root.attempts()?);
+    let last_ending = recent.ending(live.is_some());
     let signs = Signs {
         recent: &recent,
         writers,
@@ -256,7 +257,6 @@ fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
         size_is_estimate,
         damaged,
         last_error: recent.last_error(),
-        last_ending: recent.ending(live.is_some()),
         gave_up: recent.gave_up().filter(|_| live.is_none()),
         failed_commits: recent.failed_commits(),
         quiet_s: signs.quiet_s(),
@@ -265,9 +265,10 @@ fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
         asked_to_stop,
         restarter: match state {
             State::Running => None,
-            State::Finished if !died => None,
-            _ => Restarter::of(root),
+            State::Finished if !died && last_ending.is_none() => None,
+            _ => Restarter::of(root, recent.began_ms()),
         },
+        last_ending,
         last_seen: (pulse.as_ref().map(|pulse| pulse.last_seen.clone())).or(recent.last_seen()),
         mirror: recent.mirror(),
         world_size: notes.and_then(|notes| notes.world_size),

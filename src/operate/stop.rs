@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::root_at;
 use super::status::Holder;
-use super::supervise::{Supervisor, roots};
+use super::supervise::Supervisor;
+use super::supervise::roots::{self, Survey};
 use crate::store::History;
 use crate::{Error, Result};
 
@@ -60,6 +61,10 @@ fn ask(root: &Path, wait: Option<Duration>) -> Result<Holder> {
             return Err(Error::not_found(format!("no run is live in {root}")));
         }
     };
+    // A job in Slurm's queue would not put the request on record until its next allocation.
+    if live.is_empty() && !supervisors.iter().any(|s| s.is_running(root)) {
+        Survey::of(root).record_stop();
+    }
     let is_running = || -> Result<bool> {
         for (member, holder) in &live {
             if (member.writers()?.live).is_some_and(|live| live.is_same(holder)) {

@@ -17,6 +17,8 @@ const STALL_STEPS: f64 = 10.0;
 /// But never sooner than this, since steps differ, or than the next while none has been timed.
 const STALL_LEAST_S: f64 = 600.0;
 const STALL_UNTIMED_S: f64 = 6.0 * 3600.0;
+/// A supervisor has put the death of its job on record by then.
+const SILENT_MS: u64 = 10_000;
 /// How long a running job's commit may wait for its upload.
 const MIRROR_LAG_MS: u64 = 30 * 60 * 1000;
 
@@ -125,7 +127,7 @@ impl Signs<'_> {
     fn is_stalled(&self, status: &Status, stall_after: Option<Duration>) -> bool {
         let is_stall = |ending: &Ending| ending.cause == "stall";
         let Some(holder) = &self.writers.live else {
-            return status.last_ending.as_ref().is_some_and(is_stall);
+            return status.last_ending.as_ref().is_some_and(is_stall) || self.is_silent(status);
         };
         let by_pace = || match self.recent.longest() {
             Some(longest) => STALL_LEAST_S.max(STALL_STEPS * longest),
@@ -138,14 +140,32 @@ impl Signs<'_> {
             || (self.recent.ending_since_commit().as_ref()).is_some_and(is_stall)
     }
 
+    /// Whether a writer reads as dead while its supervisor still waits for it. That is how a
+    /// frozen one looks from another host.
+    fn is_silent(&self, status: &Status) -> bool {
+        let Some(Restarter::Supervisor { started_ms }) = status.restarter else {
+            return false;
+        };
+        let ended_ms = status.last_ending.as_ref().map_or(0, |e| e.time_ms);
+        let pulsed_ms = self.pulse.and_then(|pulse| pulse.last_seen.time_ms);
+        let heard_ms = pulsed_ms.max(self.recent.last().map(|event| event.time_ms));
+        let is_awaited = |heard_ms| {
+            heard_ms > started_ms.max(ended_ms) && self.now_ms.saturating_sub(heard_ms) >= SILENT_MS
+        };
+        self.writers.died && heard_ms.is_some_and(is_awaited)
+    }
+
     fn is_dead(&self, status: &Status) -> bool {
         let is_run = |last: &LoggedEvent| !matches!(last.name(), "rewound" | "repaired");
+        let is_kill = |ending: &Ending| matches!(&*ending.cause, "signal" | "out_of_memory");
         match status.state {
             State::Running => false,
             _ if status.stop_reason.is_some() => false,
-            _ if status.restarter == Some(Restarter::Supervisor) => false,
+            _ if matches!(status.restarter, Some(Restarter::Supervisor { .. })) => false,
             // It was killed in its export.
-            State::Finished => self.writers.died,
+            State::Finished => {
+                self.writers.died || status.last_ending.as_ref().is_some_and(is_kill)
+            }
             // A root that was only pulled, or only opened, has had no attempt.
             _ => self.writers.died || self.recent.last().is_some_and(is_run),
         }

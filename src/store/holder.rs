@@ -24,6 +24,8 @@ pub(crate) struct Holder {
     /// For how long its heartbeat has been silent, if it lives on this host all the same. It is
     /// then suspended, or its file system hangs.
     pub(crate) frozen: Option<Duration>,
+    /// Its last heartbeat, by its own clock.
+    pub(crate) renewed_ms: u64,
     folder: PathBuf,
 }
 
@@ -47,7 +49,6 @@ pub(crate) struct Sighting {
 
 struct Doubt {
     holder: Holder,
-    renewed_ms: u64,
     pulse: Option<Vec<u8>>,
 }
 
@@ -80,6 +81,7 @@ impl Root {
             let holder = Holder {
                 process: record.process,
                 frozen: Some(age).filter(|age| liveness == Liveness::Alive && *age >= DEAD_AFTER),
+                renewed_ms,
                 folder,
             };
             match liveness {
@@ -88,7 +90,6 @@ impl Root {
                 Liveness::Unknown if age < SKEW => doubts.push(Doubt {
                     pulse: self.read_pulse(&holder.attempt()),
                     holder,
-                    renewed_ms,
                 }),
                 _ => certain.died = true,
             }
@@ -129,7 +130,7 @@ impl Sighting {
                 both.is_some_and(|(before, now)| before != now)
             };
             match root.record(&doubt.holder.folder)? {
-                Some(now) if now.renewed_ms == doubt.renewed_ms && !has_pulsed() => {
+                Some(now) if now.renewed_ms == doubt.holder.renewed_ms && !has_pulsed() => {
                     self.certain.died = true;
                 }
                 Some(_) => (self.certain.live, changed) = (Some(doubt.holder), true),

@@ -16,27 +16,32 @@ pub(crate) const VARIABLE: &str = "STEPKEEP_REPORTS";
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Report {
-    /// It holds this root.
-    Opened(PathBuf),
+    /// It holds this root, as the writer with this token.
+    Opened(PathBuf, String),
     /// It could not begin its run, for this reason.
     Refused(String),
-    /// The same, where the reason is not the job's and may pass: a busy root, or an outage.
-    Blocked(String),
+    /// The same, where the reason is not the job's and may pass: an outage, or this root is busy.
+    Blocked(String, Option<PathBuf>),
     /// It is about to end because of this error.
     Failed(String),
 }
 
+/// A root that was just made still has the links in its path.
+fn resolved(root: &Path) -> PathBuf {
+    root.canonicalize().unwrap_or_else(|_| root.into())
+}
+
 impl Report {
-    /// A root that was just made still has the links in its path.
-    pub(crate) fn opened(root: &Path) -> Self {
-        Self::Opened(root.canonicalize().unwrap_or_else(|_| root.into()))
+    pub(crate) fn opened(root: &Path, token: &str) -> Self {
+        Self::Opened(resolved(root), token.into())
     }
 
     pub(crate) fn not_begun(error: &Error) -> Self {
         let reason = events::shortened(&error.to_string());
-        match matches!(error, Error::Busy { .. }) || error.is_outage() {
-            true => Self::Blocked(reason),
-            false => Self::Refused(reason),
+        match error {
+            Error::Busy { root, .. } => Self::Blocked(reason, Some(resolved(root))),
+            _ if error.is_outage() => Self::Blocked(reason, None),
+            _ => Self::Refused(reason),
         }
     }
 

@@ -10,6 +10,7 @@ mod export;
 mod following;
 mod listing;
 mod reading;
+mod rivals;
 mod roots;
 mod running;
 mod unattended;

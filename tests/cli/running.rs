@@ -41,6 +41,12 @@ fn job() {
     };
 
     let checkpoint = Checkpoint::open(Config::new("root").background(false)).unwrap();
+    match fate {
+        "kill-opened" => kill_process(rustix::process::getpid(), Signal::KILL).unwrap(),
+        "fail-opened" => panic!("the model does not load"),
+        "nested" => drop(Checkpoint::open(Config::new("root")).unwrap()),
+        _ => {}
+    }
     let (handle, mut job) = (checkpoint.handle(), Chain::new());
     let looper = Looper::new(Plan::numbered("link", STEPS).unwrap()).with(checkpoint);
     let looper = looper
@@ -48,6 +54,7 @@ fn job() {
             stepkeep::Signal::Term,
             stepkeep::Signal::Int,
             stepkeep::Signal::Usr1,
+            stepkeep::Signal::Usr2,
         ])
         .unwrap();
     let stop = looper.stop_handle();
@@ -232,7 +239,7 @@ fn restarts_can_be_limited() {
 fn signals_are_passed_on_also_through_a_shell_and_the_exit_code_is_the_jobs() {
     let shell = ["sh", "-c", r#""$@"; exit $?"#, "sh"];
     for wrapper in [&[][..], &shell] {
-        for signal in [Signal::TERM, Signal::INT, Signal::USR1] {
+        for signal in [Signal::TERM, Signal::INT, Signal::USR1, Signal::USR2] {
             let place = Place::empty();
             let mut supervisor = place.supervise("", wrapper, "wait@2");
             supervisor.signal(signal);

@@ -9,7 +9,7 @@ use crate::roots::{Kind, Place};
 use crate::running::STEPS;
 
 /// A job that loads until there is a file named `loaded`.
-const LOADING: [&str; 4] = [
+pub const LOADING: [&str; 4] = [
     "sh",
     "-c",
     r#"echo $$ >helpers; until [ -e loaded ]; do sleep 0.05; done; exec "$@""#,
@@ -97,6 +97,96 @@ fn job_that_loads_under_a_supervisor_is_not_dead() {
     supervisor.signal(Signal::KILL);
     supervisor.end();
     place.run("ls root --check").says(1, &["dead"]);
+}
+
+#[test]
+fn earlier_stop_is_not_that_of_an_attempt_that_ends_before_its_loop() {
+    for (first, fate) in [
+        ("await-operator@1", "kill-opened"),
+        ("stop@1", "fail-opened"),
+    ] {
+        let (place, script) = (Place::empty(), format!("{first} {fate} {fate}"));
+        let mut supervisor = place.supervise("", &[], &script);
+        eventually(|| place.noted("helpers").pop());
+        (first != "stop@1").then(|| place.run("stop root"));
+        supervisor.end().says(75, &[]);
+
+        let mut supervisor = place.supervise("--patience 1", &[], &script);
+        supervisor.end().says(1, &["made no new commit"]);
+        let status = place.json("status root");
+        assert!(status["stop_reason"].is_null(), "{status}");
+        place.run("ls").says(0, &["interrupted", "dead"]);
+        let mut supervisor = place.supervise("", &[], &script);
+        supervisor.end().says(0, &["starting it again"]);
+    }
+}
+
+#[test]
+fn later_writer_that_died_with_no_record_ends_an_operators_stop() {
+    let (place, killed) = (Place::new(Kind::Stopped), Place::new(Kind::Killed));
+    place.record("root", "checkpoint_stop_requested", serde_json::json!({}));
+    place.run("ls --check").says(0, &["(operator)"]);
+    let _ = fs::remove_dir(place.path("root/work"));
+    fs::rename(killed.path("root/work"), place.path("root/work")).unwrap();
+    place.run("ls --check").says(1, &["dead"]);
+}
+
+#[test]
+fn job_that_is_killed_in_its_export_is_dead() {
+    let (place, killed) = (Place::empty(), ["sh", "-c", r#""$@"; kill -9 $$"#, "sh"]);
+    let mut supervisor = place.supervise("--max-restarts 0", &killed, "");
+    supervisor.end().says(1, &[]);
+    place.run("ls").says(0, &["finished", "dead"]);
+}
+
+#[test]
+fn job_that_is_frozen_on_another_host_is_stalled() {
+    let place = Place::empty();
+    let _supervisor = place.supervise("", &[], "pause@2");
+    let job = eventually(|| place.noted("attempts").pop());
+    let state = || fs::read_to_string(format!("/proc/{job}/stat")).unwrap();
+    eventually(|| state().contains(") T").then_some(()));
+    // As another host sees it.
+    let silent = serde_json::json!({"host": "far", "renewed_ms": 1});
+    place.edit_writer("root", "LEASE", silent);
+    // The silence that counts. A longer one changes nothing.
+    std::thread::sleep(std::time::Duration::from_secs(10));
+    let said = ["flags stalled progress", "the job is suspended"];
+    place.run("status root").says(0, &said);
+}
+
+#[test]
+fn hangup_is_ignored_by_the_job_only_under_nohup() {
+    let place = Place::empty();
+    for (launcher, code) in [("nohup", 0), ("env", 1)] {
+        let mut run = std::process::Command::new("env");
+        run.args([
+            "--default-signal=HUP",
+            launcher,
+            env!("CARGO_BIN_EXE_stepkeep"),
+        ]);
+        run.args([
+            "run",
+            "root",
+            "--patience=1",
+            "--",
+            "sh",
+            "-c",
+            "kill -HUP $$",
+        ]);
+        let ran = run.current_dir(place.folder()).output().unwrap();
+        assert_eq!(ran.status.code(), Some(code), "{ran:?}");
+    }
+}
+
+#[test]
+fn job_prints_to_a_file_once_its_pipe_is_closed() {
+    let (place, (reader, writer)) = (Place::empty(), std::io::pipe().unwrap());
+    drop(reader);
+    let mut run = crate::command(place.folder(), "run root -- echo done");
+    assert!(run.stdout(writer).output().unwrap().status.success());
+    let printed = fs::read_to_string(place.path("stepkeep.out"));
+    assert_eq!(printed.unwrap(), "done\n");
 }
 
 #[test]

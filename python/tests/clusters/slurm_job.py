@@ -27,20 +27,32 @@ def hang_if(place):
         time.sleep(3600)
 
 
+def fail_if(place):
+    """Fails once, if a file says so."""
+    for how in ("raise", "kill"):
+        if (file := Path(f"{how}-{place}")).exists():
+            file.unlink()
+            assert how == "kill", "a passing failure"
+            os.kill(os.getpid(), 9)
+
+
 random.seed(0)
+fail_if("load")
 with stepkeep.Run(
     args.root,
-    args.steps,
     device_check=args.device_check,
     deadline=args.deadline,
     deadline_margin=20,
     mirror=args.mirror,
-    stop_signals=["TERM"],
+    stop_signals=["TERM", "INT", "USR2"],
 ) as run:
+    fail_if("open")
+    run.start(args.steps)
     for step in run:
         with open("steps", "a") as steps:
             print(os.environ.get("SLURM_RESTART_COUNT", 0), step.index, file=steps)
         hang_if(step.index)
+        fail_if(step.index)
         time.sleep(args.seconds)
         digest = hashlib.sha256(run.state.get("digest", b"") + random.randbytes(8)).digest()
         run.state["digest"] = run.artifacts[step.name] = digest

@@ -119,10 +119,10 @@ def scancel_ends_a_job_for_good(slurm):
     assert job.stepkeep("status", "ckpt")["stop_reason"] == "signal" and not job.read("gave-up")
 
 
-def warned(slurm, name, command):
+def warned(slurm, name, command, signal="TERM"):
     job = slurm.main.submit(name, f"--wrap=exec {RUN} -- {command} --steps 8 --seconds 3")
     job.wait(job.steps)
-    slurm.main.call("scancel", "--batch", "--signal=TERM", job.name)
+    slurm.main.call("scancel", "--batch", f"--signal={signal}", job.name)
     assert job.end() == ("COMPLETED", 1)
     assert [event["reason"] for event in job.events("checkpoint_stopped")] == ["signal"]
 
@@ -130,6 +130,16 @@ def warned(slurm, name, command):
 @scenario
 def warning_signal_stops_and_requeues(slurm):
     warned(slurm, "signal", JOB)
+
+
+@scenario
+def warning_signal_may_be_int(slurm):
+    warned(slurm, "signal-int", JOB, "INT")
+
+
+@scenario
+def warning_signal_may_be_usr2(slurm):
+    warned(slurm, "signal-usr2", JOB, "USR2")
 
 
 @scenario
@@ -189,6 +199,77 @@ def root_that_each_allocation_loses_is_given_up(slurm):
 
 
 @scenario
+def finished_stage_leaves_the_next_stages_note_alone(slurm):
+    first = f"stepkeep run --requeue first -- {JOB} --root first --steps 1"
+    script = f"--wrap=rm -rf ckpt; {first} && exec {RUN} -- {JOB} {ONE_STEP_EACH}"
+    job = slurm.main.submit("stages", script)
+    assert job.end() == ("FAILED", 1) and "got no further" in job.read("gave-up")
+
+
+@scenario
+def root_with_a_new_path_in_each_allocation_is_given_up(slurm):
+    script = f"--wrap=exec {RUN}$$ -- {JOB} --root ckpt$$ {ONE_STEP_EACH}"
+    assert slurm.main.submit("moving", script).end() == ("FAILED", 1)
+
+
+@scenario
+def failure_before_the_loop_is_not_taken_for_the_last_allocations_stop(slurm):
+    script = (
+        f"--wrap=[ -e ckpt ] && touch raise-open; exec {RUN} -- {JOB} --steps 2 {ONE_STEP_EACH}"
+    )
+    job = slurm.main.submit("late", script)
+    assert job.end() == ("COMPLETED", 1) and len(job.events("attempt_ended")) == 1
+
+
+def hidden(slurm, fault, command):
+    script = f"""--wrap=touch {fault}; exec {RUN} -- sh -c "{command} | cat" """
+    job = slurm.main.submit(fault, script)
+    assert job.end() == ("COMPLETED", 0)
+    assert job.read("result") == straight(job, 3)
+
+
+@scenario
+def pipe_does_not_hide_a_kill_on_another_node(slurm):
+    hidden(slurm, "kill-2", f"unshare --uts sh -c 'hostname far && exec {JOB}'")
+
+
+@scenario
+def pipe_does_not_hide_a_crash_before_the_first_commit(slurm):
+    hidden(slurm, "raise-0", JOB)
+
+
+@scenario
+def pipe_does_not_hide_a_crash_before_the_root_is_opened(slurm):
+    hidden(slurm, "raise-load", JOB)
+
+
+def held(slurm, name, restarts=1):
+    """A job that waits in the queue, with a step durable for each restart."""
+    hold = f'[ "${{SLURM_RESTART_COUNT:-0}}" = {restarts} ] && until [ -e go ]; do sleep 1; done'
+    job = slurm.main.submit(name, f"--wrap={hold}; exec {RUN} -- {JOB} {ONE_STEP_EACH}")
+    job.wait(lambda: (job.field("RestartCnt"), job.field("State")) == (str(restarts), "RUNNING"))
+    return job
+
+
+@scenario
+def rewind_between_two_allocations_is_no_lack_of_progress(slurm):
+    job = held(slurm, "rewound", 2)
+    job.stepkeep("rewind", "ckpt", "--to=1", "--yes")
+    (job.folder / "go").touch()
+    assert job.end() == ("COMPLETED", 3)
+
+
+@scenario
+def later_attempt_ends_the_advice_to_wait_for_the_queue(slurm):
+    job = held(slurm, "forgotten")
+    assert "it was requeued" in job.stepkeep("status", "ckpt")["next"]
+    slurm.main.call("scancel", job.name)
+    (job.folder / "raise-1").touch()
+    subprocess.run([sys.executable, PROGRAM], cwd=job.folder, check=False)
+    assert "fix the cause" in job.stepkeep("status", "ckpt")["next"]
+
+
+@scenario
 def root_that_each_allocation_loses_goes_on_from_its_mirror(slurm):
     # A later deadline leaves the upload its time.
     script = f"--wrap=rm -rf ckpt; exec {RUN} -- {JOB} --deadline 20s --mirror $PWD/mirror"
@@ -210,7 +291,8 @@ def stop_reaches_a_job_that_waits_in_the_queue(slurm):
     job = slurm.main.submit("queued", f"--wrap=exec {RUN} -- {JOB} {ONE_STEP_EACH}")
     job.wait(lambda: job.steps() and job.field("State") == "PENDING")
     slurm.main.call("scontrol", "hold", job.name)
-    job.stepkeep("stop", "ckpt", "--timeout=1m")
+    status = job.stepkeep("stop", "ckpt", "--timeout=1m")
+    assert status["stop_reason"] == "operator" and "run the job again" in status["next"]
     slurm.main.call("scontrol", "release", job.name)
     assert job.end() == ("FAILED", 1)
     assert job.steps() == [(0, 0)] and job.stepkeep("status", "ckpt")["stop_reason"] == "operator"

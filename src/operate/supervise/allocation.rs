@@ -2,11 +2,13 @@
 //!
 //! A job is requeued only if it has got further than ever before, or was preempted. A root on a
 //! node's own disk cannot say how far earlier allocations got, so that is noted in the job's
-//! comment, which Slurm keeps across a requeue.
+//! comment, which Slurm keeps across a requeue. The note names its root, since a script may have
+//! several stages.
 
+use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::roots::Survey;
+use super::roots::{self, Survey};
 use crate::slurm::{self, Job, Standing};
 use crate::{Error, Result, events};
 
@@ -24,6 +26,8 @@ pub(super) struct Allocation {
     job: Job,
     asked: Instant,
     restarts: u32,
+    /// Stands for the root in the note.
+    key: String,
     /// The most progress that is known from before this allocation.
     earlier: Progress,
     /// Whether this process has requeued the job.
@@ -46,7 +50,7 @@ pub(super) enum Fate {
 
 impl Allocation {
     /// Refuses now what could not be requeued hours later.
-    pub(super) fn find(survey: &Survey) -> Result<Self> {
+    pub(super) fn find(root: &Path, survey: &Survey) -> Result<Self> {
         let refuse = |why: &str| Error::invalid(format!("cannot requeue: {why}"));
         let number = slurm::own_job()
             .ok_or_else(|| refuse("this is no Slurm job, as SLURM_JOB_ID is not set to one"))?;
@@ -60,11 +64,15 @@ impl Allocation {
                 "the job does not allow it; submit it with `sbatch --requeue`",
             ));
         }
+        let key = format!("{:.8}", roots::digest(root));
+        let note = split_note(&job.comment).1;
+        let note = note.filter(|(_, noted)| *noted == key && !survey.was_rewound());
         Ok(Self {
             number,
             asked: Instant::now(),
             restarts: job.restarts,
-            earlier: split_note(&job.comment).1.or_further(survey),
+            earlier: note.unwrap_or_default().0.or_further(survey),
+            key,
             requeued: false,
             job,
         })
@@ -129,6 +137,8 @@ impl Allocation {
         let reached = self.earlier.or_further(survey);
         // With no note to go by, each allocation must have added a step on average.
         let is_slow = survey.steps() <= self.restarts as usize;
+        // Another root's note, as when a root's path differs from one allocation to the next.
+        let is_astray = split_note(&self.job.comment).1.is_some() && !self.has_note();
         insist(|| {
             let standing = self.refresh();
             match standing {
@@ -136,8 +146,9 @@ impl Allocation {
                 Standing::Running | Standing::TimedOut if reached == self.earlier => {
                     return Ok(Fate::NoProgress);
                 }
+                Standing::Running if is_astray && is_slow => return Ok(Fate::NoProgress),
                 Standing::Running if !self.note(reached) && is_slow => return Ok(Fate::NoProgress),
-                Standing::TimedOut if is_slow && !self.job.comment.contains(NOTE) => {
+                Standing::TimedOut if is_slow && !self.has_note() => {
                     return Ok(Fate::NoProgress);
                 }
                 // Slurm changes no comment of a job that has ended.
@@ -159,10 +170,14 @@ impl Allocation {
         })
     }
 
+    fn has_note(&self) -> bool {
+        (split_note(&self.job.comment).1).is_some_and(|(_, key)| key == self.key)
+    }
+
     /// Returns whether Slurm took the note.
     fn note(&self, Progress { steps, mirrored }: Progress) -> bool {
         let (own, _) = split_note(&self.job.comment);
-        let comment = format!("{own} {NOTE}{steps}/{mirrored}");
+        let comment = format!("{own} {NOTE}{steps}/{mirrored}@{}", self.key);
         let noted = self.job.set_comment(comment.trim_start());
         let warn = |error: &Error| {
             events::warn(&format!(
@@ -174,9 +189,8 @@ impl Allocation {
 
     /// Gives the job its own comment back.
     pub(super) fn remove_note(&self) {
-        let (own, _) = split_note(&self.job.comment);
-        if own != self.job.comment {
-            let _ = self.job.set_comment(own);
+        if self.has_note() {
+            let _ = self.job.set_comment(split_note(&self.job.comment).0);
         }
     }
 }
@@ -190,14 +204,15 @@ impl Progress {
     }
 }
 
-/// A comment's own text, and the progress that is noted after it.
-fn split_note(comment: &str) -> (&str, Progress) {
+/// A comment's own text, and the progress that is noted after it, with its root's key.
+fn split_note(comment: &str) -> (&str, Option<(Progress, &str)>) {
     let parts = comment.rsplit_once(NOTE).and_then(|(own, note)| {
+        let (note, key) = note.split_once('@')?;
         let (steps, mirrored) = note.split_once('/')?;
         let (steps, mirrored) = (steps.parse().ok()?, mirrored.parse().ok()?);
-        Some((own.trim_end(), Progress { steps, mirrored }))
+        Some((own.trim_end(), Some((Progress { steps, mirrored }, key))))
     });
-    parts.unwrap_or((comment, Progress::default()))
+    parts.unwrap_or((comment, None))
 }
 
 fn insist<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use tempfile::NamedTempFile;
@@ -22,8 +22,10 @@ pub(super) struct Inbox {
     /// Whether the job has opened a root that the supervisor watches, and the first other one.
     pub(super) has_opened: bool,
     other_root: Option<PathBuf>,
-    /// By pid: why its last try at beginning a run was blocked, if it was.
-    blocked: BTreeMap<u32, String>,
+    /// By root: the tokens of the job's writers.
+    writers: BTreeMap<PathBuf, Vec<String>>,
+    /// By pid: why its last try at beginning a run was blocked, if it was, and the busy root.
+    blocked: BTreeMap<u32, (String, Option<PathBuf>)>,
     /// By pid: its last error since it opened a root, and when that came.
     errors: BTreeMap<u32, (usize, String)>,
     count: usize,
@@ -50,12 +52,13 @@ impl Inbox {
         for (pid, report) in Report::parse(&lines) {
             self.count += 1;
             match report {
-                Report::Opened(path) => {
+                Report::Opened(path, token) => {
+                    self.writers.entry(path.clone()).or_default().push(token);
                     self.blocked.remove(&pid);
                     self.errors.remove(&pid);
                     self.opened(path);
                 }
-                Report::Blocked(reason) => _ = self.blocked.insert(pid, reason),
+                Report::Blocked(reason, busy) => _ = self.blocked.insert(pid, (reason, busy)),
                 Report::Refused(reason) => {
                     self.blocked.remove(&pid);
                     self.errors.insert(pid, (self.count, reason));
@@ -67,7 +70,7 @@ impl Inbox {
 
     fn opened(&mut self, path: PathBuf) {
         let below = path.strip_prefix(&self.root).ok();
-        if below.is_some_and(|below| below.iter().all(roots::is_member)) {
+        if self.is_watched(&path) {
             self.has_opened = true;
         } else if self.other_root.is_none() && !below.is_some_and(|b| b.starts_with("generators")) {
             if !self.has_opened {
@@ -82,13 +85,33 @@ impl Inbox {
         }
     }
 
+    fn is_watched(&self, path: &Path) -> bool {
+        (path.strip_prefix(&self.root)).is_ok_and(|below| below.iter().all(roots::is_member))
+    }
+
+    /// The tokens with which the job has opened this root, if it has.
+    pub(super) fn writers(&self, root: &Root) -> Option<&Vec<String>> {
+        self.writers.get(&roots::real_path(root))
+    }
+
     /// Whether any report has come.
     pub(super) fn has_any(&self) -> bool {
         self.count > 0
     }
 
+    /// No wait helps a job that has found a root busy which it had opened itself.
+    fn blocks(&self) -> impl Iterator<Item = &(String, Option<PathBuf>)> {
+        let is_own = |root: &PathBuf| self.writers.contains_key(root);
+        (self.blocked.values()).filter(move |(_, busy)| !busy.as_ref().is_some_and(is_own))
+    }
+
     pub(super) fn blocked(&self) -> Option<&str> {
-        self.blocked.values().next().map(String::as_str)
+        self.blocks().next().map(|(reason, _)| &**reason)
+    }
+
+    /// Whether it has found another job in a root that the supervisor watches.
+    pub(super) fn met_rival(&self) -> bool {
+        (self.blocks().flat_map(|(_, busy)| busy)).any(|root| self.is_watched(root))
     }
 
     /// That of the first process to fail, since the other ranks fail because of it.

@@ -8,6 +8,7 @@ mod allocation;
 mod attempt;
 mod hook;
 mod inbox;
+mod judging;
 mod oom;
 mod options;
 mod presence;
@@ -24,24 +25,25 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use self::allocation::{Allocation, Fate};
-use self::attempt::{Attempt, Ending};
+use self::attempt::Attempt;
 pub use self::options::RunOptions;
 use self::presence::Presence;
 pub(crate) use self::presence::Restarter;
 pub(super) use self::presence::Supervisor;
 use self::process_tree::ProcessTree;
 use self::restarts::Restarts;
-use self::roots::{JobRoot, Survey};
-use self::terminal::Terminal;
-use super::{State, root_at};
-use crate::events::{self, Cause, Event};
+use self::roots::Survey;
+use super::root_at;
+use crate::events::{self, Event};
 use crate::looper::STOPPED;
 use crate::store::{Liveness, Root};
 use crate::watch::LastSeen;
 use crate::watch::reports::Report;
-use crate::{Result, Signal, StopReason, workers};
+use crate::{Result, Signal, workers};
 
 const POLL: Duration = Duration::from_millis(100);
+/// How often to look whether another writer still holds the root.
+const HOLDER_POLL: Duration = Duration::from_secs(1);
 
 /// Gives the next signal to pass on, if one has come.
 type Signals<'a> = &'a mut dyn FnMut() -> Option<Signal>;
@@ -80,8 +82,8 @@ pub fn run(
     options: &RunOptions,
     mut signals: impl FnMut() -> Option<Signal>,
 ) -> Result<Ran> {
-    let root = root_at(root.as_ref())?;
-    let ran = Supervision::begin(&root, options).and_then(|s| s.run(command, &mut signals));
+    let (given, root) = (root.as_ref(), root_at(root.as_ref())?);
+    let ran = Supervision::begin(&root, given, options).and_then(|s| s.run(command, &mut signals));
     let failure = match &ran {
         Ok(ran) => ran.failure.clone(),
         Err(error) => Some(error.to_string()),
@@ -120,26 +122,36 @@ struct Supervision<'a> {
     /// How the last attempt ended, if badly, and what it was doing.
     last_failure: Option<String>,
     last_seen: Option<LastSeen>,
-    /// Whether another writer held the root then, whose journal is not ours to add to.
+    /// Whether the root was last seen with another job, whose journal is not ours to add to.
     is_held: bool,
+    /// The last run that was over when this supervisor began.
+    earlier_run: Option<String>,
     dying: Option<ProcessTree>,
 }
 
 impl<'a> Supervision<'a> {
-    fn begin(root: &'a Root, options: &'a RunOptions) -> Result<Self> {
+    fn begin(root: &'a Root, given: &Path, options: &'a RunOptions) -> Result<Self> {
         if let orphans @ 1.. = process_tree::end_orphans(root, &roots::writers(root)?) {
             events::warn(&format!(
                 "ended what an earlier `stepkeep run` left running ({orphans} processes)"
             ));
         }
-        // One on another host may have just died, which the job can judge better.
         let holder = roots::writers(root)?.live;
-        if let Some(holder) = holder.filter(|h| root.host.liveness(&h.process) == Liveness::Alive) {
-            return Err(holder.busy(root));
+        if let Some(holder) = &holder {
+            if root.host.liveness(&holder.process) == Liveness::Alive {
+                return Err(holder.busy(root));
+            }
+            // One on another host may have just died.
+            let (pid, host) = (holder.process.pid, &holder.process.host);
+            events::warn(&format!(
+                "waiting for pid {pid} on {host} to leave the root"
+            ));
         }
         let survey = Survey::of(root);
-        let allocation = (options.requeue.then(|| Allocation::find(&survey))).transpose()?;
+        let allocation = (options.requeue.then(|| Allocation::find(given, &survey))).transpose()?;
+        let is_over = |run: &&String| holder.is_none() || !roots::attempts(root).contains(run);
         Ok(Self {
+            earlier_run: survey.last_run().filter(is_over).cloned(),
             root,
             options,
             presence: Presence::announce(root, allocation.as_ref().map(|a| a.number))?,
@@ -149,7 +161,7 @@ impl<'a> Supervision<'a> {
             attempts: 0,
             last_failure: None,
             last_seen: None,
-            is_held: false,
+            is_held: holder.is_some(),
             dying: None,
         })
     }
@@ -183,18 +195,21 @@ impl<'a> Supervision<'a> {
         command: &mut Command,
         signals: Signals,
     ) -> Result<Verdict> {
-        let (mut wait, terminal) = (Duration::ZERO, Terminal::now());
+        let mut wait = Duration::ZERO;
         loop {
-            if let Some(verdict) = self.pause(wait, signals) {
+            if let Some(verdict) = self
+                .pause(wait, signals)
+                .or_else(|| self.await_root(signals))
+            {
                 return Ok(verdict);
             }
             workers::reclaim_abandoned();
-            terminal.replace_if_hung_up(command);
+            terminal::replace_if_lost(command);
             self.attempts += 1;
             let attempt =
                 Attempt::start(self.root, command, self.options, self.allocation.as_mut());
             let ending = attempt?.watch(signals)?;
-            match self.judge(ending) {
+            match self.judge(ending, signals) {
                 Ok(next) => wait = next,
                 Err(verdict) => return Ok(verdict),
             }
@@ -208,13 +223,16 @@ impl<'a> Supervision<'a> {
             if self.presence.is_asked_to_stop() {
                 return Some(Verdict::Stopped(STOPPED));
             }
-            if let Some(signal) = signals() {
-                return Some(Verdict::after(signal, STOPPED));
+            if signals().is_some() {
+                return Some(Verdict::Unfinished(STOPPED));
             }
             let is_waiting = began.elapsed() < wait;
-            let allocation = self.allocation.as_mut().filter(|_| self.attempts > 0);
+            let allocation = self
+                .allocation
+                .as_mut()
+                .filter(|_| self.attempts > 0 || is_waiting);
             if allocation.is_some_and(|a| {
-                if is_waiting {
+                if is_waiting || self.is_held {
                     a.is_out_of_time()
                 } else {
                     a.is_over()
@@ -229,109 +247,32 @@ impl<'a> Supervision<'a> {
         }
     }
 
-    /// Records how an attempt ended, and returns the wait before the next.
-    fn judge(&mut self, mut ending: Ending) -> Result<Duration, Verdict> {
-        self.dying = ending.dying.take();
-        let now = Survey::of(self.root);
-        let before = std::mem::take(&mut self.survey);
-        let own = now.opened_since(&before);
-        let status = own.and_then(|job| job.status.as_ref());
-        let is_stopped = status.is_some_and(|status| status.state == State::Stopped);
-        let reason = status.and_then(|status| status.stop_reason);
-        let is_asked = reason == Some(StopReason::Operator) || self.presence.is_asked_to_stop();
-        let blocked = self.blocker(&ending, own.is_some());
-        // One that failed or was stopped may not have got that far.
-        let was_left_alone = ending.failure.is_none() && ending.signal.is_none() && !is_asked;
-        if was_left_alone && own.is_none() && !ending.inbox.has_opened {
-            events::warn(&format!(
-                "the job never opened {}; give `stepkeep run` the folder that it checkpoints into",
-                self.root.path.display()
-            ));
+    /// Waits until another job has left the root, and says if there is to be no attempt. One that
+    /// began sooner could open the root just as that job finishes, and both would export.
+    fn await_root(&mut self, signals: Signals) -> Option<Verdict> {
+        if !self.is_held {
+            return None;
         }
-        self.last_seen = status.and_then(|status| status.last_seen.clone());
-        let failure =
-            (blocked.as_ref()).map(|why| (Cause::Error, format!("could not begin: {why}")));
-        let furthest = now.furthest().filter(|_| !is_stopped);
-        self.last_failure = (failure.as_ref().or(ending.failure.as_ref()))
-            .map(|(cause, how)| self.explain(*cause, how, own, furthest));
-        let advanced = now.steps() > before.steps();
-        // Again, so that what was just recorded is not taken for the next attempt's traces.
-        self.survey = Survey::of(self.root);
-
-        // Also if a launcher, such as torchrun, has turned 75 into another code.
-        let code = if is_stopped { STOPPED } else { ending.code };
-        // Slurm would call the job completed, because a script around it has hidden its code.
-        let is_hidden = self.allocation.is_some()
-            && status.is_some_and(|s| matches!(s.state, State::Stopped | State::Interrupted));
-        let failure = match (&self.last_failure, ending.signal) {
-            _ if ending.code == 0 && !is_hidden => return Err(Verdict::Finished),
-            (_, Some(_)) if is_asked => return Err(Verdict::Stopped(code)),
-            (_, Some(signal)) => return Err(Verdict::after(signal, code)),
-            (Some(failure), None) if !is_asked && !is_stopped && self.dying.is_none() => failure,
-            (failure, None) => {
-                if let Some(failure) = failure.as_ref().filter(|_| is_asked || is_stopped) {
-                    events::warn(&format!(
-                        "{failure}; it was asked to stop, so it is not started again"
-                    ));
-                }
-                return Err(match is_asked {
-                    true => Verdict::Stopped(STOPPED),
-                    false => Verdict::Unfinished(STOPPED),
-                });
+        while let Some(holder) = self.holder() {
+            if let Err(why) = self.restarts.keep_waiting() {
+                self.last_failure = Some(holder.busy(self.root).to_string());
+                return Some(Verdict::GaveUp(why));
             }
-        };
-        let next = match blocked {
-            Some(_) => self.restarts.after_block(advanced),
-            None => self
-                .restarts
-                .after_failure(advanced, now.has_root(), &self.root.path),
-        };
-        let wait = next.map_err(Verdict::GaveUp)?;
-        events::warn(&format!(
-            "{failure}; starting it again in {} s",
-            wait.as_secs()
-        ));
-        Ok(wait)
-    }
-
-    /// What kept an attempt that failed from beginning, if it was a busy root or an outage.
-    fn blocker(&mut self, ending: &Ending, has_opened: bool) -> Option<String> {
-        let reported = ending.inbox.blocked().map(String::from);
-        let may_be_held = !has_opened || reported.is_some();
-        let holder = may_be_held
-            .then(|| roots::writers(self.root).ok()?.live)
-            .flatten();
-        self.is_held = holder.is_some();
-        // A job in another container cannot report, and then the root has to tell.
-        let seen = || Some(holder?.busy(self.root).to_string()).filter(|_| !ending.inbox.has_any());
-        let has_failed = matches!(ending.failure, Some((Cause::Error | Cause::Exit, _)));
-        reported.or_else(seen).filter(|_| has_failed)
-    }
-
-    /// Puts a failure into words, and into the journal unless the job has done that itself.
-    /// `furthest` is `None` if the run stopped in good order, whatever its launcher made of that.
-    fn explain(
-        &self,
-        cause: Cause,
-        how: &str,
-        own: Option<&JobRoot>,
-        furthest: Option<&JobRoot>,
-    ) -> String {
-        let mut message = format!("the job {how}");
-        let mut said = own.into_iter().flat_map(JobRoot::last_words);
-        match said.find(|said| cause == Cause::Exit || *said == message) {
-            Some(said) => message = said.into(),
-            None if self.is_held => {}
-            None => furthest.into_iter().for_each(|furthest| {
-                let event = Event::attempt_ended(0, cause, &message);
-                let event = event.with("last_seen", &self.last_seen);
-                own.unwrap_or(furthest).record(event, own.is_some());
-            }),
+            if let Some(verdict) = self.pause(HOLDER_POLL, signals) {
+                return Some(verdict);
+            }
         }
-        match &self.last_seen {
-            Some(seen) => format!("{message} (last seen: {seen})"),
-            None => message,
+        self.survey = Survey::of(self.root);
+        if self.survey.last_run() != self.earlier_run.as_ref()
+            && self.survey.has_ended_well()
+            && !roots::writers(self.root).is_ok_and(|w| w.died)
+        {
+            self.last_failure = None;
+            let why = "another job has finished the run, and may be writing its output";
+            return Some(Verdict::GaveUp(why.into()));
         }
+        self.is_held = false;
+        self.pause(Duration::ZERO, signals)
     }
 
     /// Requeues the job if that is due. Returns the exit code, and why the job was given up.
@@ -373,28 +314,17 @@ impl<'a> Supervision<'a> {
 
     /// Makes `status` say that an operator stopped the job, if no run was there to hear of it.
     fn record_stop(&self) {
-        let status = self.survey.furthest().and_then(|job| job.status.as_ref());
-        let is_known = status.is_some_and(|s| s.stop_reason == Some(StopReason::Operator));
-        if self.presence.is_asked_to_stop() && !is_known {
-            let message = "an operator asked for a stop";
-            events::warn(&format!("{message}, so the job is not started again"));
-            self.record(Event::new("checkpoint_stop_requested", 0, message));
+        if self.presence.is_asked_to_stop() {
+            let is_news = !self.is_held && self.survey.record_stop();
+            if is_news || self.attempts == 0 {
+                events::warn("an operator asked for a stop, so the job is not started again");
+            }
         }
     }
 
     fn record(&self, event: Event) {
         if let Some(job) = self.survey.furthest().filter(|_| !self.is_held) {
             job.record(event, true);
-        }
-    }
-}
-
-impl Verdict {
-    /// Slurm never sends SIGINT by itself.
-    fn after(signal: Signal, code: u8) -> Self {
-        match signal {
-            Signal::Int => Self::Stopped(code),
-            _ => Self::Unfinished(code),
         }
     }
 }

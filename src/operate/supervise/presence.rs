@@ -35,6 +35,8 @@ const PATIENCE: Duration = Duration::from_secs(2);
 #[derive(Serialize, Deserialize)]
 struct Record {
     process: Process,
+    #[serde(default)]
+    started_ms: u64,
     renewed_ms: u64,
     slurm_job: Option<u32>,
     /// Whether the supervisor has ended, and left its job in Slurm's queue.
@@ -61,21 +63,27 @@ fn records(root: &Root) -> impl Iterator<Item = (PathBuf, Record)> {
 /// What may start a root's job again with no person's help.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Restarter {
-    /// A supervisor that is running.
-    Supervisor,
+    /// A supervisor that has been running since then.
+    Supervisor { started_ms: u64 },
     /// This Slurm job, unless it has been cancelled since it was requeued.
     Queued(u32),
 }
 
 impl Restarter {
-    /// It changes nothing, and does not ask Slurm.
-    pub(in crate::operate) fn of(root: &Root) -> Option<Self> {
-        let of = |(_, record): (_, Record)| match record.queued {
-            true => record.slurm_job.map(Self::Queued),
-            false => record.is_running(root).then_some(Self::Supervisor),
+    /// It changes nothing, and does not ask Slurm. A job that was queued before the last attempt
+    /// `began_ms`, or has been asked to stop, does not count.
+    pub(in crate::operate) fn of(root: &Root, began_ms: u64) -> Option<Self> {
+        let of = |(path, record): (PathBuf, Record)| {
+            let started_ms = record.started_ms;
+            match record.queued {
+                true if record.renewed_ms < began_ms => None,
+                true if path.with_extension(REQUEST).exists() => None,
+                true => record.slurm_job.map(Self::Queued),
+                false => (record.is_running(root)).then_some(Self::Supervisor { started_ms }),
+            }
         };
         let own = records(root).filter_map(of).min();
-        own.or_else(|| Self::of(&roots::enclosing(root)?))
+        own.or_else(|| Self::of(&roots::enclosing(root)?, began_ms))
     }
 }
 
@@ -188,6 +196,7 @@ impl Presence {
             places: folders(root).iter().map(|f| f.join(&name)).collect(),
             record: Record {
                 process: root.host.process(),
+                started_ms: root.host.wall_ms(),
                 renewed_ms: 0,
                 slurm_job,
                 queued: false,

@@ -63,13 +63,22 @@ impl<'a> Restarts<'a> {
         if advanced {
             (self.blocked, self.fruitless) = (None, 0);
         }
-        let (since, count) = self.blocked.unwrap_or((Instant::now(), 0));
-        self.blocked = Some((since, count + 1));
+        self.keep_waiting()?;
+        let count = self.blocked.as_mut().map_or(0, |(_, count)| {
+            *count += 1;
+            *count - 1
+        });
+        Ok(back_off(count))
+    }
+
+    /// While the root is busy or the outage lasts.
+    pub(super) fn keep_waiting(&mut self) -> Result<(), String> {
+        let (since, _) = self.blocked.get_or_insert((Instant::now(), 0));
         if since.elapsed() >= self.options.max_wait {
             let limit = humantime::format_duration(self.options.max_wait);
             return Err(format!("it has waited for {limit}"));
         }
-        Ok(back_off(count))
+        Ok(())
     }
 }
 
