@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -9,10 +10,12 @@ import uuid
 import pytest
 import seaweed
 import stepkeep
+from real_model import MODEL
 
 pytest.register_assert_rewrite("mirror_jobs")
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# A shell's background job ignores SIGINT, and so would every process that the tests start.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

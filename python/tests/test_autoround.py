@@ -18,8 +18,8 @@ import transformers
 from auto_round.algorithms.composer import AlgorithmComposer
 from auto_round.compressors.diffusion_mixin import DiffusionMixin
 from auto_round.compressors.orchestrator import CompressionOrchestrator
-from conftest import MODEL
 from plugin_jobs import KILLED, Attempts, differing_tensors, run_top_in_a_layer, texts, tiny_model
+from real_model import MODEL
 from stepkeep.autoround import _codes
 
 attempts = Attempts("autoround_job")
