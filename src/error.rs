@@ -14,7 +14,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// Another writer holds the root.
-    #[error("{} is in use by {holder}; wait for that run to end, or use another root", root.display())]
+    #[error("{} is in use by {holder}{}", root.display(), match is_mirror(root) {
+        true => "",
+        false => "; wait for that run to end, or use another root",
+    })]
     #[non_exhaustive]
     Busy {
         /// The root.
@@ -26,7 +29,10 @@ pub enum Error {
     },
 
     /// Another writer took the root or its mirror over. This one can no longer publish or delete.
-    #[error("this run lost its lease on {}: another writer took the root over, or it was removed", root.display())]
+    #[error("this run lost its lease on {}: {}", root.display(), match is_mirror(root) {
+        true => "another run, or a push, has taken the mirror; once that has ended, run the job again",
+        false => "another writer took the root over, or it was removed",
+    })]
     #[non_exhaustive]
     Fenced {
         /// The root.
@@ -248,6 +254,11 @@ impl Outage {
     pub(crate) fn caused(error: &io::Error) -> bool {
         error.get_ref().is_some_and(|inner| inner.is::<Self>())
     }
+}
+
+/// Whether an error's `root` is the URL of a mirror.
+fn is_mirror(root: &Path) -> bool {
+    root.is_relative() && root.to_string_lossy().contains("://")
 }
 
 /// An error's message, followed by those of its sources that it does not include already.

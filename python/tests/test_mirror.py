@@ -111,7 +111,7 @@ def test_run_goes_on_while_the_server_is_down_and_the_mirror_catches_up(
     assert_straight(root)
 
 
-def test_of_writers_that_start_together_only_the_last_to_claim_goes_on(tmp_path, url, start):
+def test_of_writers_that_start_together_only_one_goes_on(tmp_path, url, start):
     job = """
         with stepkeep.Run(sys.argv[1], 2, mirror=sys.argv[2]) as run:
             print("claimed")

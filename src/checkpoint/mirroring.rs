@@ -17,6 +17,8 @@ pub(super) struct Mirroring {
     retention: Retention,
     /// The cursor that this attempt started from.
     resumed: u64,
+    /// Whether the mirror still lists what a rewind has taken back.
+    missed_a_rewind: bool,
 }
 
 impl Mirroring {
@@ -62,11 +64,13 @@ impl Mirroring {
                 handle.note_mirrored(cursor as usize);
             }
         };
+        let missed_a_rewind = mirror.has_missed_a_rewind();
         let uploader = Uploader::start(mirror, root, journal, tell)?;
         let mirroring = Self {
             uploader,
             retention,
             resumed,
+            missed_a_rewind,
         };
         let listed = publisher
             .core()
@@ -81,10 +85,11 @@ impl Mirroring {
         Ok(mirroring)
     }
 
-    /// A job that has finished a step is past all its checks. A mirror that lacks what was resumed
-    /// does not wait that long.
+    /// A job that has finished a step is past all its checks. A mirror that lacks what was resumed,
+    /// or a rewind, does not wait that long.
     pub(super) fn step_begins(&self, cursor: usize) {
-        if cursor as u64 > self.resumed || self.uploader.mirrored().unwrap_or(0) < self.resumed {
+        let is_behind = self.uploader.mirrored().unwrap_or(0) < self.resumed;
+        if cursor as u64 > self.resumed || is_behind || self.missed_a_rewind {
             self.uploader.claim();
         }
     }

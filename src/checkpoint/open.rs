@@ -7,8 +7,8 @@ use super::group::Ranks;
 use super::options::Resume;
 use super::party::Party;
 use crate::mirror::Mirror;
-use crate::store::{Env, Root, Writer};
-use crate::{Error, Result};
+use crate::store::{Env, Journal, Root, Writer};
+use crate::{Error, Result, events};
 
 /// What a run works with beside its root.
 pub(super) struct Links {
@@ -90,5 +90,22 @@ fn take_lease(config: &Config, path: &Path, env: Env, mirror: Option<&Mirror>) -
     }
     let writer = Writer::open(path, env, config.retention)?;
     refuse(writer.root().path.to_path_buf(), writer.listed_cursor())?;
+    if let Some(mirror) = mirror.filter(|mirror| mirror.cursor().is_none()) {
+        let address = mirror.address();
+        if let Some(held @ 1..) = last_mirrored(writer.root(), &address.to_string()) {
+            events::warn(&format!(
+                "the mirror {address} held {held} steps and is empty now, so this run fills it \
+                 anew; if its file system is not mounted, end the run and mount it"
+            ));
+        }
+    }
     Ok(writer)
+}
+
+/// How many steps the journal last saw in this mirror.
+fn last_mirrored(root: &Root, address: &str) -> Option<u64> {
+    let journal = Journal::tail(root, u64::MAX).ok()?;
+    let lines = journal.rsplit(|byte| *byte == b'\n');
+    let mut events = lines.filter_map(|line| serde_json::from_slice(line).ok());
+    events.find(|event: &serde_json::Value| event["mirror"] == address)?["mirrored"].as_u64()
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -61,7 +62,13 @@ pub(crate) trait Bucket: Send + Sync + fmt::Debug {
 
     /// Makes the calls that are under way, and all later ones, fail soon.
     fn hang_up(&self);
+    /// Lets calls work for a moment more, in spite of a hang-up or an abort.
+    fn allow_last_calls(&self);
 
+    /// How long a writer yields to reservations. Only a test has another time.
+    fn reserved_for(&self) -> Duration {
+        super::claim::RESERVED_FOR
+    }
     /// The server, if there is one.
     fn endpoint(&self) -> Option<&str> {
         None

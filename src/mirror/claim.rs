@@ -15,14 +15,35 @@ use super::remote::{Mirror, TRIES};
 use crate::store::{Accept, envelope};
 use crate::{Error, Result, events};
 
-/// How long a writer yields to one reservation. Its run may have been killed.
-const RESERVED_FOR: Duration = Duration::from_secs(if cfg!(test) { 2 } else { 900 });
+/// How long a writer yields, to however many reservations. Their runs may have been killed.
+pub(super) const RESERVED_FOR: Duration = Duration::from_secs(900);
+
+/// What it takes to give a reservation back.
+pub(super) struct Tokens {
+    own: String,
+    /// That of the earlier run whose reservation this one has replaced.
+    replaced: Option<String>,
+}
 
 impl Mirror {
     /// Call [`Mirror::look`] first. It replaces the reservation of an earlier run.
     pub(super) fn reserve(&mut self, token: &str, check: Accept) -> Result<()> {
+        let (own, mut replaced) = (token.into(), None);
+        let reserved = self.put_reservation(token, check, &mut replaced);
+        // Also after a failure, since the put may have landed.
+        self.tokens = Some(Tokens { own, replaced });
+        reserved
+    }
+
+    fn put_reservation(
+        &mut self,
+        token: &str,
+        check: Accept,
+        replaced: &mut Option<String>,
+    ) -> Result<()> {
         let mut checked = self.head.job;
         for _ in 0..TRIES {
+            replaced.clone_from(&self.head.reserved_by);
             let reserved = Head {
                 reserved_by: Some(token.into()),
                 ..self.head.clone()
@@ -50,11 +71,15 @@ impl Mirror {
         let Some(reserved) = &self.reservation else {
             return Ok(());
         };
-        match Head::read(&self.store)? {
-            Some((found, _)) if found.is_same_put(reserved) => Ok(()),
-            Some(_) => Err(self.fenced()),
-            None => Err(self.removed()),
+        match self.read_head()?.0.is_same_put(reserved) {
+            true => Ok(()),
+            false => Err(self.fenced()),
         }
+    }
+
+    /// Whether the reserved head still lacks a rewind that the run goes on from.
+    pub(crate) fn has_missed_a_rewind(&self) -> bool {
+        (self.reservation.as_ref()).is_some_and(|reserved| reserved.timeline < self.head.timeline)
     }
 
     /// Raises the epoch, which fences every earlier writer. After a failure it can be called again.
@@ -62,6 +87,12 @@ impl Mirror {
         let Some(reserved) = self.reservation.clone() else {
             return Ok(());
         };
+        if self.yielding_since.is_some() {
+            let (found, _) = self.read_head()?;
+            if found.is_same_put(&reserved) {
+                self.yield_to(found.reserved_by)?;
+            }
+        }
         self.sweep()?;
         // Not `self.head`, which is without the generations that the first upload gives up.
         let mut claimed = reserved.clone();
@@ -72,24 +103,23 @@ impl Mirror {
                 return Err(self.fenced());
             }
             // A later run may yet be refused, and then leaves the head as it was.
-            self.yield_to(found.reserved_by.filter(|run| *run != claimed.writer))?;
+            self.yield_to(found.reserved_by)?;
             self.version = Some(version);
         }
         (self.head.epoch, self.head.writer) = (claimed.epoch, claimed.writer);
         (self.head.sequence, self.head.reserved_by) = (0, None);
-        self.reservation = None;
+        (self.reservation, self.tokens) = (None, None);
         Ok(())
     }
 
     /// Is `Busy` while a writer should leave the head to the run that has reserved it.
     pub(super) fn yield_to(&mut self, reserved_by: Option<String>) -> Result<()> {
-        self.yielding
-            .take_if(|(run, _)| Some(&*run) != reserved_by.as_ref());
-        let Some(run) = reserved_by else {
+        let is_own = |run: &String| self.tokens.as_ref().is_some_and(|t| t.own == *run);
+        if self.is_ending || reserved_by.as_ref().is_none_or(is_own) {
             return Ok(());
-        };
-        let (_, since) = self.yielding.get_or_insert((run, Instant::now()));
-        match since.elapsed() < RESERVED_FOR {
+        }
+        let since = self.yielding_since.get_or_insert_with(Instant::now);
+        match since.elapsed() < self.store.bucket.reserved_for() {
             true => Err(self.busy("a run that is starting from it")),
             false => Ok(()),
         }
@@ -99,7 +129,7 @@ impl Mirror {
     pub(super) fn try_head(&mut self, head: &Head) -> Result<Option<(Head, Version)>> {
         let put = match self.put_head(head) {
             Ok(Some(version)) => {
-                self.version = Some(version);
+                (self.version, self.yielding_since) = (Some(version), None);
                 return Ok(None);
             }
             // It has waited for as long as it may.
@@ -107,8 +137,9 @@ impl Mirror {
             other => other,
         };
         // A put that reports a failure may have landed, so the head itself has to say.
-        let (found, version) = Head::read(&self.store)?.ok_or_else(|| self.removed())?;
+        let (found, version) = self.read_head()?;
         if found.is_same_put(head) {
+            self.yielding_since = None;
             // With the old version, the next put cannot overwrite a reservation unawares.
             if found.reserved_by.is_none() {
                 self.version = Some(version);
@@ -130,8 +161,23 @@ impl Mirror {
         })
     }
 
-    fn removed(&self) -> Error {
-        self.head_error("it was removed; run the job again with a new prefix")
+    /// For a mirror that is known to have had a head.
+    pub(super) fn read_head(&self) -> Result<(Head, Version)> {
+        let why = "it is gone; mount its file system again, or if it was removed, run the job again with a new prefix";
+        Head::read(&self.store)?.ok_or_else(|| self.head_error(why))
+    }
+
+    /// Leaves the head as it was before the reservation, unless another run has changed it since.
+    fn give_back(&mut self, Tokens { own, replaced }: Tokens) -> Result<()> {
+        self.store.patience = Patience::default();
+        self.store.bucket.allow_last_calls();
+        // Read again, since a later run may have replaced the reservation and restored it.
+        let is_own = |(head, _): &(Head, _)| head.reserved_by.as_ref() == Some(&own);
+        if let Some((mut head, version)) = Head::read(&self.store)?.filter(is_own) {
+            (head.reserved_by, self.version) = (replaced, Some(version));
+            self.put_head(&head)?;
+        }
+        Ok(())
     }
 
     pub(super) fn fenced(&self) -> Error {
@@ -143,17 +189,13 @@ impl Mirror {
 impl Drop for Mirror {
     /// Gives back a reservation that never became a claim.
     fn drop(&mut self) {
-        let Some(mut head) = self.reservation.take() else {
-            return;
-        };
-        (head.reserved_by, self.store.patience) = (None, Patience::default());
-        if let Err(error) = self.put_head(&head)
-            && !error.is_interruption()
-            && !head.writer.is_empty()
+        if let Some(tokens) = self.tokens.take()
+            && let Err(error) = self.give_back(tokens)
         {
             let pause = humantime::format_duration(RESERVED_FOR);
             events::warn(&format!(
-                "{error}; a run that is live on this mirror pauses its uploads for {pause}"
+                "{error}; the mirror may stay reserved, so a run that is live on it pauses its \
+                 uploads for up to {pause}"
             ));
         }
     }

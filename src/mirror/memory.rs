@@ -31,6 +31,7 @@ pub(crate) struct State {
     pub(crate) parts: BTreeMap<(String, usize), Bytes>,
     pub(crate) ignores_conditions: bool,
     pub(crate) never_matches: bool,
+    pub(crate) reserved_for: Option<Duration>,
     late: Vec<Late>,
 }
 
@@ -94,6 +95,7 @@ impl Server {
             server: self.clone(),
             fate: Mutex::new(Box::new(fate)),
             hung_up: AtomicBool::new(false),
+            in_last_calls: AtomicBool::new(false),
         })
     }
 
@@ -111,6 +113,7 @@ struct Client {
     server: Server,
     fate: Mutex<Decide>,
     hung_up: AtomicBool,
+    in_last_calls: AtomicBool,
 }
 
 impl fmt::Debug for Client {
@@ -126,7 +129,8 @@ impl Client {
         key: &str,
         act: impl Fn(&mut State, &str) -> T + Send + 'static,
     ) -> io::Result<T> {
-        while !self.hung_up.load(Ordering::Relaxed) {
+        let mut is_allowed = self.in_last_calls.load(Ordering::Relaxed);
+        while std::mem::take(&mut is_allowed) || !self.hung_up.load(Ordering::Relaxed) {
             let fate = lock(&self.fate)(verb, key);
             if fate == Fate::Held {
                 std::thread::sleep(Duration::from_millis(1));
@@ -225,6 +229,14 @@ impl Bucket for Client {
 
     fn drop_parts(&self, _: &str, id: &str) {
         self.server.state().parts.retain(|(of, _), _| of != id);
+    }
+
+    fn allow_last_calls(&self) {
+        self.in_last_calls.store(true, Ordering::Relaxed);
+    }
+
+    fn reserved_for(&self) -> Duration {
+        (self.server.state().reserved_for).unwrap_or(super::claim::RESERVED_FOR)
     }
 
     fn hang_up(&self) {

@@ -35,6 +35,12 @@ impl Mirror {
         // Also after a failure, so that no key is used twice.
         self.head.sequence += 1;
         let was_untidy = std::mem::replace(&mut self.untidy, true);
+        if was_untidy {
+            // Nothing goes up that could not be published.
+            self.check_turn(self.read_head()?.0)?;
+            // What an earlier try has uploaded may have gone with a mount.
+            self.mark_lost()?;
+        }
         let sent = self.upload(root, new)?;
 
         let mut head = self.head_with(new, also);
@@ -78,14 +84,20 @@ impl Mirror {
         }
     }
 
-    /// Compares the table with the keys that are there. No put of a head may be undecided.
-    pub(crate) fn sweep(&mut self) -> Result<()> {
+    /// Compares the table with the keys that are there. Returns those that it does not name.
+    fn mark_lost(&mut self) -> Result<BTreeMap<Key, u64>> {
         let names = self.store.list()?.into_iter();
         let found = names.filter_map(|(name, len)| Some((Key::from_name(&name)?, len)));
         let mut found: BTreeMap<_, _> = found.collect();
         for row in self.table.values_mut() {
             row.lost |= found.remove(&row.key) != Some(row.len);
         }
+        Ok(found)
+    }
+
+    /// The same, and makes those keys garbage. No put of a head may be undecided.
+    pub(crate) fn sweep(&mut self) -> Result<()> {
+        let found = self.mark_lost()?;
         let table = self.head.table.map(|(key, _)| key);
         // A later epoch's keys are those of the writer that has replaced this one.
         let is_left = |key: &Key| key.epoch <= self.head.epoch && Some(*key) != table;
@@ -146,13 +158,18 @@ impl Mirror {
         head
     }
 
+    /// Fails if this head is another writer's, or is reserved.
+    fn check_turn(&mut self, found: Head) -> Result<()> {
+        match (found.epoch, &found.writer) == (self.head.epoch, &self.head.writer) {
+            true => self.yield_to(found.reserved_by),
+            false => Err(self.fenced()),
+        }
+    }
+
     /// The commit point.
     fn replace_head(&mut self, head: &Head) -> Result<()> {
         while let Some((found, version)) = self.try_head(head)? {
-            if (found.epoch, &found.writer) != (head.epoch, &head.writer) {
-                return Err(self.fenced());
-            }
-            self.yield_to(found.reserved_by)?;
+            self.check_turn(found)?;
             // An earlier put of ours landed late, or a reservation has come and gone. Nothing was
             // deleted since.
             self.version = Some(version);

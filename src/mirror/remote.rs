@@ -9,6 +9,7 @@ use bytes::Bytes;
 
 use super::address::Address;
 use super::bucket::{Bucket, Condition, Store, Version};
+use super::claim::Tokens;
 use super::head::{HEAD, Head, Held};
 use super::keys::{self, Key, Table};
 use super::patience::Patience;
@@ -27,6 +28,15 @@ pub(crate) fn is_mirror(folder: &Path) -> bool {
     folder.join(PROBE).exists() || folder.join(rank_name(0)).join(PROBE).exists()
 }
 
+fn read_probe(bucket: &dyn Bucket, key: &str) -> io::Result<Option<(Bytes, Version)>> {
+    bucket.get(key, 1).map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidData => io::Error::other(format!(
+            "{error}; remove {PROBE}, which holds nothing of the job"
+        )),
+        _ => error,
+    })
+}
+
 pub(crate) struct Mirror {
     pub(super) store: Store,
     /// As last read or written, less the generations that this writer has given up.
@@ -43,8 +53,12 @@ pub(crate) struct Mirror {
     ranks: Vec<usize>,
     /// The head as this run has reserved it, until it claims the mirror.
     pub(super) reservation: Option<Head>,
-    /// The last run whose reservation held this writer up, and since when.
-    pub(super) yielding: Option<(String, Instant)>,
+    /// From its first try to reserve the mirror until it claims it.
+    pub(super) tokens: Option<Tokens>,
+    /// When a reservation first held this writer up, since its last put of a head.
+    pub(super) yielding_since: Option<Instant>,
+    /// Whether the run is ending, and so yields to no reservation.
+    pub(super) is_ending: bool,
 }
 
 impl Mirror {
@@ -84,7 +98,9 @@ impl Mirror {
             untidy: false,
             ranks,
             reservation: None,
-            yielding: None,
+            tokens: None,
+            yielding_since: None,
+            is_ending: false,
         })
     }
 
@@ -160,7 +176,7 @@ impl Mirror {
             }
             // More than once, since another probe may come between the two calls.
             for _ in 0..PROBES {
-                let found = self.store.call("read", PROBE, |b, key| b.get(key, 1))?;
+                let found = self.store.call("read", PROBE, read_probe)?;
                 if found.map_or(Ok(false), |(_, version)| put(Condition::Unchanged(version)))? {
                     return Ok(());
                 }

@@ -41,7 +41,7 @@ struct State {
     failure: Option<String>,
     /// Whether the last upload was of the newest, so that it is the backlog's turn.
     owes_older: bool,
-    /// Whether someone is waiting, so that the newest always comes first.
+    /// Whether the run waits for it to end. The newest then comes first, and no reservation holds.
     awaited: bool,
     /// How long the last upload of the newest took.
     pace: Duration,
@@ -61,10 +61,6 @@ enum Work {
 }
 
 impl State {
-    fn ends_unclaimed(&self) -> bool {
-        self.awaited && !self.claimed
-    }
-
     /// It stays in the state until it is done.
     fn work(&self) -> Option<Work> {
         if !self.claimed {
@@ -181,11 +177,10 @@ impl Uploader {
         }
     }
 
-    /// Waits until nothing is left to do, and returns whether that is so.
+    /// For a run that is ending. Waits until nothing is left to do, and returns whether that is so.
     pub(crate) fn wait(&self, most: Duration) -> Result<bool> {
         let is_done = |state: &State| state.fenced || state.work().is_none();
-        self.claim();
-        lock(&self.shared.state).awaited = true;
+        (self.shared).change(|state| (state.may_claim, state.awaited) = (true, true));
         let done = is_done(&self.shared.wait(most, is_done));
         self.check().map(|()| done)
     }
@@ -218,6 +213,8 @@ impl Worker {
     fn run(mut self) {
         let (mut pause, mut warned) = (FIRST_PAUSE, None::<Instant>);
         while let Some(work) = self.next_work() {
+            let awaited = lock(&self.shared.state).awaited;
+            self.mirror.is_ending = awaited;
             let error = match self.carry_out(work) {
                 Ok(()) => {
                     (pause, warned) = (FIRST_PAUSE, None);
@@ -225,10 +222,6 @@ impl Worker {
                 }
                 Err(error) if error.is_interruption() => return,
                 Err(Error::Fenced { .. }) => return self.shared.change(|s| s.fenced = true),
-                // It is ending, the mirror has never been its own, and a later run holds it.
-                Err(Error::Busy { .. }) if lock(&self.shared.state).ends_unclaimed() => {
-                    return self.shared.change(|s| s.fenced = true);
-                }
                 Err(error) => error.to_string(),
             };
             if warned.is_none_or(|last| last.elapsed() >= WARN_EVERY) {
@@ -239,7 +232,10 @@ impl Worker {
                     .record(&event.with("reason", &error).warn_if(true));
             }
             self.shared.change(|state| state.failure = Some(error));
-            drop(self.shared.wait(pause, |state| state.closed));
+            drop(
+                self.shared
+                    .wait(pause, |s| s.closed || s.awaited != awaited),
+            );
             pause = LONGEST_PAUSE.min(pause * 2);
         }
     }

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -22,6 +22,8 @@ use crate::{Error, Result};
 
 /// How often a call looks whether it should give up.
 const POLL: Duration = Duration::from_millis(20);
+/// How long the last calls may hold up an abort, in all.
+const LAST_CALLS: Duration = Duration::from_secs(3);
 /// For a call of many requests, or of one that takes the server long.
 pub(super) const LONG: Duration = Duration::from_secs(600);
 
@@ -36,6 +38,7 @@ pub(super) struct Adapter {
     secrets: Secrets,
     runtime: Option<Runtime>,
     hung_up: AtomicBool,
+    last_calls_began: OnceLock<Instant>,
     abort: Option<Arc<AtomicBool>>,
 }
 
@@ -57,6 +60,7 @@ impl Adapter {
             secrets,
             runtime: Some(runtime),
             hung_up: AtomicBool::new(false),
+            last_calls_began: OnceLock::new(),
             abort,
         })
     }
@@ -73,7 +77,10 @@ impl Adapter {
     {
         // Relaxed: the flags are all that is communicated.
         let is_set = |flag: &AtomicBool| flag.load(Ordering::Relaxed);
-        let is_over = || is_set(&self.hung_up) || self.abort.as_deref().is_some_and(is_set);
+        let is_over = || {
+            (is_set(&self.hung_up) || self.abort.as_deref().is_some_and(is_set))
+                && (self.last_calls_began.get()).is_none_or(|began| began.elapsed() > LAST_CALLS)
+        };
         self.wait(request(self.store.clone(), path(key)?), limit, is_over)
     }
 
@@ -154,6 +161,10 @@ impl Adapter {
             }
             Ok(())
         })
+    }
+
+    pub(super) fn allow_last_calls(&self) {
+        self.last_calls_began.get_or_init(Instant::now);
     }
 
     pub(super) fn hang_up(&self) {

@@ -28,7 +28,14 @@ pub(super) fn client(variables: &Variables, bucket: &str) -> Result<Client, Stri
         bundle = bundle.or(profile.get("ca_bundle"));
     }
     let (builder, endpoint) = with_bucket(builder, bucket);
-    let secrets = [Key::AccessKeyId, Key::SecretAccessKey, Key::Token];
+    let secrets = [
+        Key::AccessKeyId,
+        Key::SecretAccessKey,
+        Key::Token,
+        // A token is sometimes given in place of its file.
+        Key::WebIdentityTokenFile,
+        Key::ContainerAuthorizationTokenFile,
+    ];
     let secrets = variables::secrets(secrets.map(|key| builder.get_config_value(&key)));
     let certificates = bundle.map(certificates).unwrap_or_default();
     let builder = builder
@@ -67,8 +74,11 @@ fn profile_in_use(
         (false, true) => Err("AWS_SECRET_ACCESS_KEY is set, and AWS_ACCESS_KEY_ID is not".into()),
         (true, true) => Ok(None),
         _ if named => Ok(None),
-        // Who asks for the machine's role and names no profile means that role.
-        _ if allows_metadata => Ok(Profile::find(variables).ok().filter(|p| p.is_chosen)),
+        // Who asks for the machine's role and names no profile with credentials means that role.
+        _ if allows_metadata => {
+            let profile = Profile::find(variables).ok();
+            Ok(profile.filter(|p| p.is_chosen && p.names_credentials()))
+        }
         _ => Profile::find(variables).map(Some).map_err(|why| {
             let advice = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE";
             variables::no_credentials(&format!("{why}; {advice}"))
@@ -170,6 +180,22 @@ mod tests {
             assert!(settings(some).is_ok(), "{some}");
         }
         assert_eq!(settings(KEYS).unwrap().secrets.0, ["someone", "hunter2"]);
+    }
+
+    #[test]
+    fn machines_role_gives_way_only_to_a_profile_that_names_credentials() {
+        let home = tempfile::tempdir().unwrap();
+        let config = "[profile plain]\nregion = a\n[profile sso]\nsso_session = b\n\
+            [profile role]\nrole_arn = c\n[profile keys]\naws_access_key_id = d\n";
+        std::fs::write(home.path().join("config"), config).unwrap();
+        let is_used = |name| {
+            let home = home.path().display();
+            let variables = format!("AWS_CONFIG_FILE={home}/config,AWS_PROFILE={name}");
+            let profile = profile_in_use(&Variables::of(&variables), &AmazonS3Builder::new(), true);
+            profile.unwrap().is_some()
+        };
+        let used = ["plain", "sso", "role", "keys"].map(is_used);
+        assert_eq!(used, [false, true, true, true]);
     }
 
     #[test]

@@ -51,6 +51,18 @@ impl Profile {
         self.settings.get(name).cloned()
     }
 
+    pub(super) fn names_credentials(&self) -> bool {
+        let sources = [
+            "aws_access_key_id",
+            "credential_",
+            "login_",
+            "role_arn",
+            "sso_",
+            "web_identity_",
+        ];
+        (self.settings.keys()).any(|name| sources.iter().any(|source| name.starts_with(source)))
+    }
+
     pub(super) fn endpoint(&self) -> Option<String> {
         let of_s3 = self.services.get("s3.endpoint_url").cloned();
         of_s3.or(self.get("endpoint_url"))

@@ -54,7 +54,13 @@ pub(super) fn client(variables: &Variables, container: &str) -> Result<Client, S
     let endpoint = get(&Key::Endpoint).unwrap_or(format!("https://{account}.blob.{suffix}"));
     let endpoint = endpoint.trim_end_matches('/').to_owned();
     check_endpoint("the account's endpoint", &endpoint)?;
-    let secrets = [Key::Token, Key::AccessKey, Key::SasKey, Key::ClientSecret];
+    let secrets = [
+        Key::Token,
+        Key::AccessKey,
+        Key::SasKey,
+        Key::ClientSecret,
+        Key::FederatedTokenFile,
+    ];
     let secrets = variables::secrets(secrets.iter().map(get));
     let builder = builder
         .with_account(account)
@@ -117,6 +123,12 @@ mod tests {
             assert!(refusal.contains("no credentials"), "{none}");
         }
         assert!(settings("STEPKEEP_CLOUD_METADATA=1").is_ok());
+    }
+
+    #[test]
+    fn no_byte_of_a_malformed_key_is_shown() {
+        let refusal = |key| settings(&format!("AZURE_STORAGE_KEY={key}")).err().unwrap();
+        assert_eq!(refusal("hunter2!"), refusal("hun?ter2"));
     }
 
     #[test]

@@ -35,7 +35,7 @@ impl Client {
         endpoint: String,
         secrets: Secrets,
     ) -> Result<Self, String> {
-        let store = Arc::new(built.map_err(|error| secrets.explain(&error).to_string())?);
+        let store = Arc::new(built.map_err(|error| secrets.explain_setup(&error))?);
         Ok(Self {
             store,
             endpoint,
@@ -185,6 +185,10 @@ impl Bucket for Cloud {
             // What is left is for the bucket's lifecycle rule.
             (self.adapter).tidy(async move { store.abort_multipart(&path, &id).await });
         }
+    }
+
+    fn allow_last_calls(&self) {
+        self.adapter.allow_last_calls();
     }
 
     fn hang_up(&self) {

@@ -109,17 +109,30 @@ pub(super) fn is_unmet_condition(error: &object_store::Error) -> bool {
 pub(super) struct Secrets(pub(super) Vec<String>);
 
 impl Secrets {
+    /// Why a client cannot be built. The words of a credential's parser may quote it, so only those
+    /// of the system are kept, and those about a plain setting such as a time.
+    pub(super) fn explain_setup(&self, error: &object_store::Error) -> String {
+        let text = self.explain(error).to_string();
+        let is_from_system = find::<io::Error>(error).is_some_and(|e| e.raw_os_error().is_some());
+        match is_from_system || text.starts_with("failed to parse") {
+            true => text,
+            false => "a key or another setting is malformed".into(),
+        }
+    }
+
     /// The error is an [`Outage`] if waiting may mend it.
     pub(super) fn explain(&self, error: &object_store::Error) -> io::Error {
         let innermost = chain(error).last().map(ToString::to_string);
-        let plain = innermost
-            .as_deref()
-            .and_then(|e| e.split(['<', '\n']).next());
-        let mut text = plain.unwrap_or_default().to_owned();
+        let mut text = innermost.unwrap_or_default();
+        // Only credentials come as JSON or from STS, and a parser quotes what it does not expect.
+        if find::<serde_json::Error>(error).is_some() || text.starts_with("Invalid AssumeRole") {
+            text = "the credentials that were received are malformed".into();
+        }
         for secret in &self.0 {
             text = text.replace(secret, "…");
         }
-        let text: String = text.chars().take(400).collect();
+        let plain = text.chars().take_while(|c| !matches!(c, '<' | '\n'));
+        let text: String = plain.take(400).collect();
 
         let system = find::<io::Error>(error);
         // Only our own hang-up may read as an interruption, which ends the uploads.
@@ -206,6 +219,14 @@ mod tests {
             libc::ENOTCONN
         ))));
         assert!(!is_outage(wrap(io::Error::from_raw_os_error(libc::ENOSPC))));
+    }
+
+    #[test]
+    fn parser_of_credentials_is_not_quoted() {
+        let error = wrap(serde_json::from_str::<u8>(r#""hunter2""#).unwrap_err());
+        assert!(error.to_string().contains("hunter2"));
+        let explained = Secrets::default().explain(&error).to_string();
+        assert!(explained.ends_with("are malformed"), "{explained}");
     }
 
     #[test]

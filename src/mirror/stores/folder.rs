@@ -19,9 +19,11 @@ use tokio::task::spawn_blocking;
 
 use super::adapter::{Adapter, time_limit};
 use super::failure::{Secrets, wrap};
-use super::versioned_file::{self, create_dirs, names, sync_dir, unique_name};
+use super::versioned_file::{self, create_dir, names, sync_dir, unique_name};
 use crate::Result;
+use crate::error::Outage;
 use crate::mirror::bucket::{Bucket, Condition, Part, Version};
+use crate::mirror::head::HEAD;
 use crate::store::{Disk, OsDisk, may_be_removed};
 
 /// Marks an object that is still being written. It gets its name only once it is whole and durable.
@@ -138,6 +140,10 @@ impl Bucket for Folder {
         (self.0).tidy(async { Ok(spawn_blocking(|| fs::remove_file(unfinished)).await?) });
     }
 
+    fn allow_last_calls(&self) {
+        self.0.allow_last_calls();
+    }
+
     fn hang_up(&self) {
         self.0.hang_up();
     }
@@ -155,9 +161,20 @@ fn is_listed(path: &Path) -> io::Result<bool> {
     }
 }
 
+/// A head is put before any object. Without one, this is the bare folder below a lost mount.
+fn check_mounted(object: &Path) -> io::Result<()> {
+    let mirror = object.ancestors().nth(2).unwrap_or(object);
+    let why = "the mirror's folder has no HEAD any more; is its file system mounted?";
+    match mirror.join(HEAD).try_exists()? {
+        true => Ok(()),
+        false => Err(Outage::error(io::ErrorKind::NotFound, why)),
+    }
+}
+
 /// Makes an empty file beside `path`, under a name that no other try has.
 fn begin(path: &Path) -> io::Result<PathBuf> {
-    create_dirs(path.parent().unwrap_or(path))?;
+    check_mounted(path)?;
+    create_dir(path.parent().unwrap_or(path))?;
     let unfinished = format!("{}{UNFINISHED}{}", path.display(), unique_name()?);
     File::create_new(&unfinished).map(|_| unfinished.into())
 }
@@ -175,5 +192,6 @@ fn finish(unfinished: &Path, path: &Path) -> io::Result<()> {
         Err(_) if path.is_file() => {}
         moved => moved?,
     }
-    sync_dir(path.parent().unwrap_or(path))
+    sync_dir(path.parent().unwrap_or(path))?;
+    check_mounted(path)
 }

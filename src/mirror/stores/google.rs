@@ -71,4 +71,26 @@ mod tests {
         let missing = refusal("GOOGLE_APPLICATION_CREDENTIALS=/no/such/file");
         assert!(missing.unwrap().contains("cannot be read"));
     }
+
+    #[test]
+    fn key_that_cannot_be_parsed_is_not_shown() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let path = file.path().to_str().unwrap();
+        for key in [
+            r#""{\"private_key\": \"hunter2\"}""#,
+            r#"{"type": "hunter2"}"#,
+        ] {
+            std::fs::write(path, key).unwrap();
+            for (name, value) in [
+                ("APPLICATION_CREDENTIALS", path),
+                ("APPLICATION_CREDENTIALS", key),
+                ("SERVICE_ACCOUNT", path),
+                ("SERVICE_ACCOUNT_KEY", key),
+            ] {
+                let variables = Variables::of(&format!("GOOGLE_{name}={value}"));
+                let refusal = client(&variables, "bucket").err().unwrap();
+                assert!(!refusal.contains("hunter2"), "{refusal}");
+            }
+        }
+    }
 }

@@ -52,14 +52,13 @@ pub(super) fn read(dir: &Path, limit: usize) -> io::Result<Option<(Bytes, Versio
         }
         std::thread::sleep(PAUSE);
     }
-    Err(io::Error::other(format!(
-        "it has no file `{POINTER}…` that names its contents"
-    )))
+    let why = format!("it has no file `{POINTER}…` that names its contents");
+    Err(io::Error::new(ErrorKind::InvalidData, why))
 }
 
-/// `None` if it exists.
+/// `None` if it exists. A folder that was emptied, as by a purge, is replaced.
 pub(super) fn create(dir: &Path, bytes: &[u8]) -> io::Result<Option<Version>> {
-    if dir.exists() {
+    if dir.exists() && !names(dir).is_ok_and(|names| names.is_empty()) {
         return Ok(None);
     }
     let parent = dir.parent().unwrap_or(dir);
@@ -141,17 +140,19 @@ pub(super) fn sync_dir(dir: &Path) -> io::Result<()> {
 }
 
 /// Makes a folder and its missing parents, and makes its name durable.
-pub(super) fn create_dirs(dir: &Path) -> io::Result<()> {
-    let Some(parent) = dir.parent() else {
-        return Ok(());
-    };
-    if !parent.exists() {
+fn create_dirs(dir: &Path) -> io::Result<()> {
+    if let Some(parent) = dir.parent().filter(|parent| !parent.exists()) {
         create_dirs(parent)?;
     }
+    create_dir(dir)
+}
+
+/// The same, in a parent that exists.
+pub(super) fn create_dir(dir: &Path) -> io::Result<()> {
     match fs::create_dir(dir) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
         // Whoever made it may not have synced it yet.
-        _ => sync_dir(parent),
+        _ => sync_dir(dir.parent().unwrap_or(dir)),
     }
 }
 

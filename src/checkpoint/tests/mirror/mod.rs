@@ -2,6 +2,8 @@
 
 mod claims;
 mod copies;
+#[cfg(feature = "mirror")]
+mod folders;
 mod formats;
 mod outages;
 mod resuming;

@@ -42,6 +42,35 @@ fn outage_that_outlasts_the_patience_is_marked_as_one() {
 }
 
 #[test]
+fn objects_that_vanish_during_an_outage_go_up_again() {
+    let server = Server::default();
+    let (config, outage) = switched(&server, Fate::Unavailable, |_, key| key == HEAD);
+    let attempt = Attempt::start(&machine().process(), config, 2).mirrored_steps(1);
+    let before = server.state().keys.clone();
+    outage.set(true);
+    let attempt = attempt.steps(1);
+    outage.wait_for_a_call();
+    server.state().keys = before;
+    outage.set(false);
+    assert!(attempt.finish().unwrap().is_finished());
+    assert_eq!(held_by(&server), [1, 2]);
+    assert_no_leftovers(&server);
+}
+
+#[test]
+fn mirror_that_held_steps_and_is_empty_now_is_warned_of() {
+    let (here, server) = both_at(2, 4);
+    let is_warned = |config| {
+        let (_, warned) = warnings(|| Attempt::start(&here.process(), config, 4).mirrored_steps(1));
+        warned
+            .iter()
+            .any(|w| w.contains("held 2 steps and is empty now"))
+    };
+    assert!(!is_warned(mirrored(&server).mirror("s3://bucket/other")));
+    assert!(is_warned(mirrored(&Server::default())));
+}
+
+#[test]
 fn stop_ends_the_wait_of_a_resume() {
     let (config, outage) = switched(&both_at(2, 4).1, Fate::Unavailable, |_, _| true);
     let looper = looper(&machine().process(), config, 4).unwrap();

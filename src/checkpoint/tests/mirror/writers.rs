@@ -101,12 +101,13 @@ fn late_delete_misses_the_same_object_uploaded_again() {
 #[test]
 fn writer_that_wakes_after_a_takeover_deletes_no_later_key() {
     let (server, slow) = (Server::default(), Switch::default());
-    let (Switch { on, hit }, mut failed) = (slow.clone(), false);
+    let (Switch { on, hit }, mut failed, mut listed) = (slow.clone(), false, false);
     // After a failure it looks for leftovers, and gets the list once the next writer has added its keys.
     let config = mirrored_with(&server, move |verb, _| match verb {
         _ if !on.load(Ordering::SeqCst) => Fate::Done,
         Verb::Put if !std::mem::replace(&mut failed, true) => Fate::Refused,
-        Verb::List => {
+        // The first list comes before its next try.
+        Verb::List if std::mem::replace(&mut listed, true) => {
             hit.store(true, Ordering::SeqCst);
             Fate::Held
         }
