@@ -35,8 +35,13 @@ def stop_after(steps):
 
 
 def stopped(root, url, cursor):
+    def after(run):
+        # Or a slow mirror would skip a generation.
+        until(lambda: url is None or run.mirrored == run.cursor)
+        stop_after(cursor)(run)
+
     with pytest.raises(stepkeep.Stopped):
-        attempt(root, url, after=stop_after(cursor))
+        attempt(root, url, after=after)
 
 
 def assert_straight(root, cursor=STEPS):

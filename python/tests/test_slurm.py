@@ -78,10 +78,11 @@ def test_job_is_never_requeued_after_an_operators_stop(allocate, behaviour):
     assert allocate() == (0, "exported\n", False)
 
 
-def test_crash_that_a_launcher_hides_is_requeued_only_after_progress(allocate):
-    assert allocate("crash", failure=0)[2]
+def test_crash_that_a_launcher_hides_is_tried_again_and_then_given_up(allocate, root, command):
     code, output, requeued = allocate("crash", failure=0)
-    assert (code, requeued) == (1, False) and "got no further" in output
+    assert (code, requeued) == (1, False), output
+    events = [event["event"] for event in command("log", root)["events"]]
+    assert events.count("attempt_ended") == 4 and events[-1] == "supervisor_gave_up"
 
 
 @pytest.mark.parametrize(("job", "said"), [("", "no Slurm job"), ("78", "does not know job 78")])
