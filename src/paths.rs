@@ -127,6 +127,19 @@ fn home(user: &[u8]) -> Option<PathBuf> {
     }
 }
 
+/// Follows the links and `..` in as much of a path as exists.
+pub(crate) fn resolve(path: &Path) -> PathBuf {
+    let resolved = |start: &Path| {
+        Some(
+            start
+                .canonicalize()
+                .ok()?
+                .join(path.strip_prefix(start).ok()?),
+        )
+    };
+    (path.ancestors().find_map(resolved)).unwrap_or_else(|| path.into())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

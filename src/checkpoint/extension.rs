@@ -58,7 +58,7 @@ impl Checkpoint {
             Report::not_begun(error).send();
         })?;
         let root = writer.root().clone();
-        Report::opened(&root.path, &writer.workspace().token).send();
+        Report::opened(&root.path, writer.workspace().token()).send();
         let shelf = Shelf::for_writer(&writer).on_disk_of(&env);
         let journal = Arc::new(Journal::new(writer.workspace().clone()));
         let watch = match config.watch {

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::output::{count, quoted};
 use crate::Error;
 use crate::operate::{Flag, Restarter, State, Status};
+use crate::store::rank_name;
 
 /// The commands that the advice after an error depends on.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -120,10 +121,7 @@ fn once_ended(status: &Status, path: &Path) -> String {
             "find the cause in the job's own output, fix it, and run the job again".into()
         }
         (State::Finished, _) => {
-            let rank = status
-                .ranks
-                .first()
-                .map(|first| format!("rank-{}", first.rank));
+            let rank = status.ranks.first().map(|first| rank_name(first.rank));
             let root = rank.map_or(root, |rank| quoted(&path.join(rank)));
             format!("run the job again for its output, or: stepkeep export {root} --out FOLDER")
         }

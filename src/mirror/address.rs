@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
 use crate::events::Event;
-use crate::paths::{self, Given};
+use crate::paths::{self, Given, resolve};
 use crate::store::rank_name;
 use crate::{Error, Result};
 
@@ -155,19 +155,6 @@ impl Address {
             Some(path) => Self::new(Scheme::File, "", path, text),
         }
     }
-}
-
-/// Follows the links and `..` in as much of a path as exists.
-fn resolve(path: &Path) -> PathBuf {
-    let resolved = |start: &Path| {
-        Some(
-            start
-                .canonicalize()
-                .ok()?
-                .join(path.strip_prefix(start).ok()?),
-        )
-    };
-    (path.ancestors().find_map(resolved)).unwrap_or_else(|| path.into())
 }
 
 impl fmt::Display for Address {

@@ -7,7 +7,7 @@ use super::disk::{Create, optional};
 use super::host::{Liveness, Process};
 use super::journal;
 use super::layout::{JOURNAL, LEASE, Root, STOP, WORK};
-use super::lease::{DEAD_AFTER, RENEW_EVERY, Record, busy, read_record};
+use super::lease::{DEAD_AFTER, RENEWED_WITHIN, Record, busy, read_record};
 use crate::error::IoContext;
 use crate::events::Event;
 use crate::{Error, Result};
@@ -122,7 +122,7 @@ impl Sighting {
             let pulse = (doubt.pulse).filter(|pulse| pulse.starts_with(BEATING_PULSE));
             let wait = match pulse {
                 Some(_) if patience == Patience::Pulse => PULSE_WAIT,
-                _ => RENEW_EVERY * 3 / 2,
+                _ => RENEWED_WITHIN,
             };
             (root.host).sleep((self.time + wait).saturating_sub(root.host.now()));
             let has_pulsed = || {
@@ -186,6 +186,7 @@ impl Holder {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::store::lease::RENEW_EVERY;
     use crate::store::sim::{Locks, Machine};
     use crate::store::{Retention, Writer};
 

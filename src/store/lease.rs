@@ -19,7 +19,10 @@ use crate::error::IoContext;
 use crate::{Error, Result, events};
 
 pub(super) const RENEW_EVERY: Duration = Duration::from_secs(2);
-pub(super) const DEAD_AFTER: Duration = Duration::from_secs(10);
+/// A live writer renews its lease within this time.
+pub(crate) const RENEWED_WITHIN: Duration =
+    Duration::from_millis(RENEW_EVERY.as_millis() as u64 * 3 / 2);
+pub(crate) const DEAD_AFTER: Duration = Duration::from_secs(10);
 const POLL: Duration = Duration::from_millis(50);
 /// How often an opener steps back for a rival, or repeats a removal, before it gives up.
 const TRIES: u32 = 100;

@@ -71,6 +71,7 @@ pub(crate) use host::{Host, Liveness, OsHost, Process, Task};
 pub(crate) use index::{Entry, Table};
 pub(crate) use journal::Journal;
 pub(crate) use layout::{Env, Format, Magic, Root, Unreadable, is_reserved, object_name};
+pub(crate) use lease::{DEAD_AFTER, RENEWED_WITHIN};
 pub(crate) use leftovers::Amount;
 pub(crate) use manifest::Manifest;
 pub(crate) use objects::split_damage;

@@ -15,7 +15,7 @@ use crate::{Error, Result};
 
 pub(crate) struct Workspace {
     pub(super) root: Root,
-    pub(crate) token: String,
+    pub(super) token: String,
     pub(super) path: PathBuf,
     names: AtomicU64,
 }

@@ -9,11 +9,7 @@ use crate::StopReason;
 use crate::events::{self, Cause, Event};
 use crate::looper::STOPPED;
 use crate::operate::{State, Status};
-use crate::store::{Holder, Liveness};
-
-/// A live writer renews its lease within this time, and a dead one reads as dead after the next.
-const HEARTBEAT: Duration = Duration::from_secs(3);
-const LEASE: Duration = Duration::from_secs(10);
+use crate::store::{DEAD_AFTER, Holder, Liveness, RENEWED_WITHIN};
 
 impl Supervision<'_> {
     /// Records how an attempt ended, and returns the wait before the next.
@@ -26,7 +22,7 @@ impl Supervision<'_> {
         // Slurm would call the job completed, though a script around it may have hidden its code.
         let is_in_doubt = self.allocation.is_some() && ending.code == 0;
         if is_in_doubt {
-            self.linger(&mut ending, signals, LEASE, |holder| holder.is_none());
+            self.linger(&mut ending, signals, DEAD_AFTER, |holder| holder.is_none());
         }
         let before = std::mem::take(&mut self.survey);
         let rival = self.rival(&mut ending, &before, signals);
@@ -124,8 +120,9 @@ impl Supervision<'_> {
         let has_renewed = |now: Option<Holder>| {
             now.is_some_and(|now| now.is_same(&holder) && now.renewed_ms != holder.renewed_ms)
         };
-        (before.knows(&holder.attempt()) || self.linger(ending, signals, HEARTBEAT, has_renewed))
-            .then_some(holder)
+        (before.knows(&holder.attempt())
+            || self.linger(ending, signals, RENEWED_WITHIN, has_renewed))
+        .then_some(holder)
     }
 
     pub(super) fn holder(&self) -> Option<Holder> {

@@ -9,7 +9,7 @@ use crate::events::{self, Event};
 use crate::operate::status::JOURNAL_BYTES;
 use crate::operate::{LoggedEvent, State, Status, log, root_at, status};
 use crate::store::{Holder, Journal, Liveness, Patience, Root, Writers};
-use crate::{Digest, Result, StopReason};
+use crate::{Digest, Result, StopReason, paths};
 
 /// A script with several of a plug-in's jobs gives the later ones `job-2`, `job-3` and so on.
 fn jobs(root: &Root) -> Vec<Root> {
@@ -63,12 +63,7 @@ pub(super) fn writers(root: &Root) -> Result<Writers> {
 
 /// The root's path without links, which is the same before the root is made and after.
 pub(super) fn real_path(root: &Root) -> PathBuf {
-    let resolve = |made: &Path| {
-        let rest = root.path.strip_prefix(made).ok()?;
-        Some(made.canonicalize().ok()?.join(rest))
-    };
-    let path = root.path.ancestors().find_map(resolve).unwrap_or_default();
-    path.components().collect()
+    paths::resolve(&root.path).components().collect()
 }
 
 /// A short name for a path.
