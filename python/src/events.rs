@@ -38,7 +38,7 @@ impl Subscriber for Forwarder {
         event.record(&mut fields);
         let warning = *event.metadata().level() <= Level::WARN;
         // No call of ours waits for another thread while it holds the GIL, so this cannot hang.
-        crate::interpreter::attach(|py| {
+        crate::runtime::interpreter::attach(|py| {
             let Fields {
                 event,
                 cursor,

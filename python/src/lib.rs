@@ -1,26 +1,16 @@
 //! `stepkeep._native`: the library's calls, for the Python package to dress.
 //!
-//! It deals in plain Python values and [`values::RawTensor`]s, and knows nothing of NumPy or torch.
+//! It deals in plain Python values and raw tensors, and knows nothing of NumPy or torch.
 
-mod artifacts;
-mod calls;
-mod engine;
 mod errors;
 mod events;
-mod fingerprints;
-mod group;
-mod interpreter;
-mod job;
-mod memory;
-mod progress;
+mod monitor;
 mod reader;
-mod settings;
-mod signatures;
+mod run;
+mod runtime;
 mod testing;
-mod usage;
+mod tracking;
 mod values;
-mod worker;
-mod workers;
 
 use pyo3::prelude::*;
 
@@ -31,29 +21,29 @@ mod _native {
     use super::errors::Raise;
 
     #[pymodule_export]
-    use super::artifacts::{Artifact, Stored};
+    use super::monitor::usage::{Sampler, Window};
     #[pymodule_export]
-    use super::engine::Engine;
-    #[pymodule_export]
-    use super::fingerprints::{digests, positions, samples};
-    #[pymodule_export]
-    use super::interpreter::{begin_exit, call_on_main_thread, run_to_completion};
-    #[pymodule_export]
-    use super::progress::ProgressBar;
+    use super::monitor::workers::{Board, DeviceLock, Watchdog, Worker};
     #[pymodule_export]
     use super::reader::{Snapshot, fingerprint, load};
     #[pymodule_export]
-    use super::settings::Settings;
+    use super::run::engine::Engine;
     #[pymodule_export]
-    use super::signatures::Signatures;
+    use super::run::progress::ProgressBar;
+    #[pymodule_export]
+    use super::run::settings::Settings;
+    #[pymodule_export]
+    use super::runtime::interpreter::{begin_exit, call_on_main_thread, run_to_completion};
     #[pymodule_export]
     use super::testing::check_resume;
     #[pymodule_export]
-    use super::usage::{Sampler, Window};
+    use super::tracking::fingerprints::{digests, positions, samples};
     #[pymodule_export]
-    use super::values::{Device, RawTensor, Record};
+    use super::tracking::signatures::Signatures;
     #[pymodule_export]
-    use super::workers::{Board, DeviceLock, Watchdog, Worker};
+    use super::values::artifacts::{Artifact, Stored};
+    #[pymodule_export]
+    use super::values::tree::{Device, RawTensor, Record};
 
     #[pyfunction]
     fn parse_duration(text: &str) -> PyResult<f64> {

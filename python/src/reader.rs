@@ -4,9 +4,9 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 
-use crate::artifacts::{self, Stored};
-use crate::values::to_python;
-use crate::worker::interruptible;
+use crate::runtime::blocking::interruptible;
+use crate::values::artifacts::{self, Stored};
+use crate::values::tree::to_python;
 
 #[pyclass(frozen, get_all, module = "stepkeep._native")]
 pub(crate) struct Snapshot {

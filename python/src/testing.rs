@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use stepkeep::Error;
 
 use crate::errors::Raise;
-use crate::interpreter::guarded;
+use crate::runtime::interpreter::guarded;
 
 /// Returns what is wrong, if anything. `attempt` runs on the calling thread.
 #[pyfunction]

@@ -13,7 +13,6 @@ import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from . import usage, workers
-from ._adapter_job import Adapter
 from ._artifacts import Artifact, Frozen, Stored
 from ._errors import (
     Busy,
@@ -30,12 +29,13 @@ from ._errors import (
     StorageError,
 )
 from ._events import Event
+from ._loop.adapter_job import Adapter
+from ._loop.run import Run
+from ._loop.tracker import Tracker
 from ._native import VERSION as _VERSION
 from ._reader import Snapshot, fingerprint, load
-from ._registry import register
-from ._run import Run
 from ._steps import Step, Steps
-from ._tracker import Tracker
+from ._values.registry import register
 
 __version__: str = _VERSION
 

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from . import _native, _numpy, _torch
+from . import _native
 from ._errors import Invalid
-from ._place import Place, check_name, refuse, type_name
+from ._key_path import Place, check_name, refuse, type_name
+from ._tensors import numpy_backend, torch_backend
 
 PRIVATE = "__stepkeep__/"
 """Starts the name of an artifact that the package keeps for itself."""
@@ -66,10 +67,10 @@ class Stored:
     ) -> dict[str, Any]:
         """The tensors of a safetensors artifact, by name. Each is row-major and writable."""
         if framework == "torch":
-            return {name: _torch.build(raw, device) for name, raw in self._handle.tensors()}
+            return {name: torch_backend.build(raw, device) for name, raw in self._handle.tensors()}
         if framework != "numpy" or str(device) != "cpu":
             raise Invalid(f'use "torch", or "numpy" on the CPU, not {framework!r} on {device}')
-        return {name: _numpy.build(raw) for name, raw in self._handle.tensors()}
+        return {name: numpy_backend.build(raw) for name, raw in self._handle.tensors()}
 
     def __eq__(self, other: object) -> bool:
         return self.digest == other.digest if isinstance(other, Stored) else NotImplemented
@@ -111,13 +112,13 @@ def to_native(name: str, value: Artifact) -> _native.Artifact:
     if isinstance(value, Frozen):
         return _native.Artifact.of_file(value.path, True)
     if isinstance(value, dict | Mapping):
-        _torch.synchronize()
+        torch_backend.synchronize()
         tensors = [(k, _raw(k, tensor, (("artifacts", name), k))) for k, tensor in value.items()]
         return _native.Artifact.of_tensors(tensors)
     if isinstance(value, os.PathLike):
         return _native.Artifact.of_file(value, False)
     if not isinstance(value, bytes):
-        _torch.synchronize()
+        torch_backend.synchronize()
     view = memoryview(value)
     return _native.Artifact.of_bytes(view if view.c_contiguous and view.ndim else view.tobytes())
 
@@ -135,12 +136,12 @@ def _raw(key: object, tensor: Any, place: Place) -> _native.RawTensor:
 
 
 def _find(tensor: Any, place: Place) -> _native.RawTensor:
-    if (plain := _torch.plain(tensor)) is not None:
+    if (plain := torch_backend.plain(tensor)) is not None:
         return plain
-    if _torch.is_tensor(tensor):
-        return _torch.find(tensor, place).raw()
-    if not _numpy.is_array(tensor):
+    if torch_backend.is_tensor(tensor):
+        return torch_backend.find(tensor, place).raw()
+    if not numpy_backend.is_array(tensor):
         raise refuse(place, f"is a {type_name(tensor)}, not a tensor or an array")
-    if not _numpy.is_plain(tensor):
+    if not numpy_backend.is_plain(tensor):
         raise refuse(place, f"is an array of {tensor.dtype}, which safetensors cannot hold")
-    return _numpy.find(tensor, place).raw()
+    return numpy_backend.find(tensor, place).raw()

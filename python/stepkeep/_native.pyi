@@ -4,10 +4,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar, final
 
-from ._adapter_job import AdapterJob
 from ._events import Event
-from ._group import Group
-from ._loop_job import LoopJob
+from ._loop.adapter_job import AdapterJob
+from ._loop.group import Group
+from ._loop.loop_job import LoopJob
 
 __all__ = [
     "MAX_NESTING",

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
-from . import _artifacts, _native, _registry
+from . import _artifacts, _native
 from ._artifacts import Stored
-from ._decode import Decoder
-from ._job import split
-from ._settings import path_of
+from ._loop.job import split
+from ._loop.settings import path_of
 from ._steps import Step
+from ._values import registry
+from ._values.decode import Decoder
 
 
 class Snapshot:
@@ -27,12 +28,12 @@ class Snapshot:
         self._tree, _ = split(loaded.state)
         self._decoder = Decoder(device, partial=True)
         self._state: Any = None
-        self._decoded_with: dict[str, _registry.Registered] | None = None
+        self._decoded_with: dict[str, registry.Registered] | None = None
 
     @property
     def state(self) -> Any:
         """The continuation. A value whose type is not registered raises where it is used."""
-        may_gain = self._decoder.missing and self._decoded_with != _registry.by_name
+        may_gain = self._decoder.missing and self._decoded_with != registry.by_name
         if self._decoded_with is None or may_gain:
             self._decoder.missing.clear()
             self.state = self._decoder.decode(self._tree, "state")
@@ -40,7 +41,7 @@ class Snapshot:
 
     @state.setter
     def state(self, state: Any) -> None:
-        self._state, self._decoded_with = state, dict(_registry.by_name)
+        self._state, self._decoded_with = state, dict(registry.by_name)
 
     def __repr__(self) -> str:
         return f"<Snapshot: {self.cursor} of {len(self.steps)} steps>"

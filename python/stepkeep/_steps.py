@@ -9,7 +9,7 @@ from ._errors import Invalid
 from ._native import MAX_STEPS
 
 if TYPE_CHECKING:
-    from ._loop_job import LoopJob
+    from ._loop.loop_job import LoopJob
 
 Row: TypeAlias = tuple[str, int, str]
 

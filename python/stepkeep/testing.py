@@ -6,13 +6,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from . import _native, _numpy, _rng, _torch
-from ._encode import encode
+from . import _native
 from ._errors import Invalid, NotFound
-from ._modules import contents
+from ._key_path import Place, describe
+from ._loop.run import root_under_test
 from ._native import Device, RawTensor, Record
-from ._place import Place, describe
-from ._run import root_under_test
+from ._tensors import numpy_backend, torch_backend
+from ._tracking.model import digests
+from ._values import global_rng
+from ._values.encode import encode
 
 __all__ = ["check_resume"]
 
@@ -33,15 +35,15 @@ def check_resume(job: Callable[[Path], object]) -> None:
             the two straight runs differ already, it says that the job is not deterministic. A
             result that cannot be read fails too.
     """
-    if _numpy.loaded() is not None:
+    if numpy_backend.loaded() is not None:
         # NumPy loads it on first use, which would seed it in the middle of the first run.
         importlib.import_module("numpy.random")
-    generators = _rng.capture()
+    generators = global_rng.capture()
     results: list[tuple[int, dict[str, object]]] = []
 
     def attempt(root: Path) -> None:
         cursor = _cursor(root)
-        _rng.restore(generators)
+        global_rng.restore(generators)
         token = root_under_test.set(root)
         try:
             results.append((cursor, _summary(job(root))))
@@ -66,7 +68,7 @@ def _cursor(root: Path) -> int:
 
 
 def _summary(result: Any) -> dict[str, object]:
-    _torch.synchronize()
+    torch_backend.synchronize()
     try:
         return dict(_leaves(encode(result, "result", other=_reduce, warns=False), "result"))
     except Invalid as error:
@@ -75,11 +77,11 @@ def _summary(result: Any) -> dict[str, object]:
 
 
 def _reduce(value: Any, place: Place) -> tuple[str, object] | None:
-    torch = _torch.loaded()
+    torch = torch_backend.loaded()
     if torch is not None and isinstance(value, torch.nn.Module):
-        return "module", contents.of_model(value, place)
-    if _torch.is_tensor(value):
-        return "tensor", contents.of_tensor(value, place)
+        return "module", digests.of_model(value, place)
+    if torch_backend.is_tensor(value):
+        return "tensor", digests.of_tensor(value, place)
     if callable(getattr(value, "state_dict", None)):
         return "state_dict", dict(value.state_dict())
     return None

@@ -23,7 +23,7 @@ from typing import Any, Literal, Self
 
 from . import _native
 from ._errors import Fenced, NotFound
-from ._settings import Duration, duration_of, of_type
+from ._loop.settings import Duration, duration_of, of_type
 from ._steps import whole_number
 
 __all__ = ["Board", "DeviceLock", "Report", "SharedDevice", "Watchdog", "Worker"]

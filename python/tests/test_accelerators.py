@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import stepkeep
 import torch
-from stepkeep import _rng, _torch
+from stepkeep._tensors import torch_backend
+from stepkeep._values import global_rng
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -61,7 +62,7 @@ def install(monkeypatch):
 @pytest.mark.parametrize("used", [[], [1], [0, 2]])
 def test_only_the_devices_in_use_are_waited_for(install, kind, used):
     accelerator = install(kind, used)
-    _torch.synchronize()
+    torch_backend.synchronize()
     assert accelerator.waits == used
 
 
@@ -73,8 +74,8 @@ def test_mps_is_waited_for_and_its_generator_saved_once_it_holds_memory(monkeypa
     monkeypatch.setattr(torch.mps, "synchronize", lambda: calls.append("wait"))
     monkeypatch.setattr(torch.mps, "get_rng_state", lambda: "state")
     monkeypatch.setattr(torch.mps, "set_rng_state", calls.append)
-    _torch.synchronize()
-    _rng.restore(_rng.capture())
+    torch_backend.synchronize()
+    global_rng.restore(global_rng.capture())
     assert calls == (["wait", "state"] if memory else [])
 
 
@@ -131,7 +132,7 @@ def test_state_is_read_after_one_wait(install, root, with_adapter):
 
 def test_every_dtype_is_restored_under_deterministic_algorithms(resumed):
     noise = torch.randint(0, 2, (3, 32), dtype=torch.uint8)
-    state = {name: noise.clone().view(getattr(torch, name)) for name in _torch._DTYPES}
+    state = {name: noise.clone().view(getattr(torch, name)) for name in torch_backend._DTYPES}
     torch.use_deterministic_algorithms(True)
     try:
         back = resumed(state)

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 import stepkeep
 import torch
-from stepkeep import _registry, _trial
-from stepkeep._job import Job
+from stepkeep._loop.job import Job
+from stepkeep._values import decoder_check, registry
 
 
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
-    monkeypatch.setattr(_registry, "by_type", {})
-    monkeypatch.setattr(_registry, "by_name", {})
+    monkeypatch.setattr(registry, "by_type", {})
+    monkeypatch.setattr(registry, "by_name", {})
 
 
 class Box:
@@ -98,7 +98,7 @@ def test_decoder_is_tried_once_and_changes_neither_the_data_nor_the_generators(r
 
 
 def test_check_of_a_state_copies_no_large_array(monkeypatch):
-    monkeypatch.setattr(_trial, "_MAX_COPY_BYTES", 1 << 20)
+    monkeypatch.setattr(decoder_check, "_MAX_COPY_BYTES", 1 << 20)
     register_box(lambda content: 1 / 0)
     holder = stepkeep.register(dataclasses.make_dataclass("Holder", ["array"]), "test.Holder")
     job, strided = Job(rng=False), np.zeros(1 << 24)[::2]
@@ -146,7 +146,7 @@ def test_other_values_that_unfold_are_refused(resumed):
 
 
 def test_only_repeats_count_towards_the_limit(resumed, monkeypatch):
-    monkeypatch.setattr("stepkeep._encode._MAX_REPEATED_BYTES", 10_000)
+    monkeypatch.setattr("stepkeep._values.encode._MAX_REPEATED_BYTES", 10_000)
     row = list(range(100))
     state = {
         "distinct": [[bytes([i]) * 1000, *row] for i in range(100)],
@@ -197,7 +197,7 @@ def test_load_fails_only_where_an_unregistered_value_is_used(resumed, root):
             "ordered": OrderedDict(a=box, b=3),
         }
     )
-    del _registry.by_name["test.Box"]
+    del registry.by_name["test.Box"]
 
     snapshot = stepkeep.load(root)
     state = snapshot.state

@@ -100,7 +100,7 @@ def test_handler_that_the_program_puts_back_after_the_run_swallows_nothing(start
 @pytest.mark.parametrize("fails", [False, True])
 def test_interrupt_at_any_call_of_the_runs_own_code_releases_it(tmp_path, fails):
     """Python takes a signal where a function begins, and where a native one returns."""
-    own = {f"{PACKAGE}/{name}.py" for name in ("_run", "_attempt", "_signals")}
+    own = {f"{PACKAGE}/_loop/{name}.py" for name in ("run", "attempt", "signal_handlers")}
 
     def interrupt(frame, event, _):
         nonlocal left

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 import stepkeep
 import torch
-from stepkeep import _native, _registry
+from stepkeep import _native
+from stepkeep._values import registry
 from stepkeep.testing import check_resume
 
 VALUES = {
@@ -46,7 +47,7 @@ def test_state_itself_takes_a_tuple_as_a_key(resumed, root, rng):
 
 
 def test_type_that_the_program_registered_keeps_its_codec(resumed, root, monkeypatch):
-    monkeypatch.setattr(_registry, "by_type", {})
+    monkeypatch.setattr(registry, "by_type", {})
     stepkeep.register(PosixPath, "test.path", lambda path: path.name, Path)
     assert resumed({"path": Path("a/b")}) == {"path": Path("b")}
     assert _native.load(root).state["path"].name == "test.path"

@@ -7,7 +7,7 @@ import pytest
 import stepkeep
 import torch
 import torch.distributed as dist
-from stepkeep._group import Group
+from stepkeep._loop.group import Group
 
 RANKS = 3
 

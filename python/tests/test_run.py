@@ -377,7 +377,7 @@ def test_other_thread_reads_the_newest_artifact_throughout_a_boundary(root):
         seen.append(value if isinstance(value, bytes) else value.read())
 
     def read_at_each_return(frame, event, _):
-        if event == "return" and frame.f_code.co_filename.endswith("_loop_job.py"):
+        if event == "return" and frame.f_code.co_filename.endswith("/loop_job.py"):
             thread = threading.Thread(target=read)
             thread.start()
             thread.join()

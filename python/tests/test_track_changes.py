@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from compressed_tensors.offload import offload_module, update_offload_parameter
 from plugin_jobs import Attempts
-from stepkeep._modules import fingerprints
+from stepkeep._tracking.detection import fingerprints
 from torch import nn
 from tracking import Killed, blocks, picture, rounded
 

@@ -6,7 +6,7 @@ import json
 import pytest
 import stepkeep
 import torch
-from stepkeep._modules import fingerprints
+from stepkeep._tracking.detection import fingerprints
 from torch import nn
 from tracking import NAMES, attempt, blocks, check, outputs, picture, rounded, with_outputs
 
@@ -287,7 +287,7 @@ def test_scripted_modules(tmp_path):
 )
 @pytest.mark.parametrize("transposed", [False, True])
 def test_change_to_a_large_tensor_elsewhere_is_found(tmp_path, monkeypatch, edit, transposed):
-    monkeypatch.setattr("stepkeep._modules.fingerprints.WHOLE_BYTES", 1 << 16)
+    monkeypatch.setattr("stepkeep._tracking.detection.fingerprints.WHOLE_BYTES", 1 << 16)
 
     def build():
         model, weight = blocks(), torch.randn(4096, 64)
@@ -310,7 +310,7 @@ def test_samples_fall_into_every_band_of_columns(shape):
 
 
 def test_tensors_that_no_step_changed_are_not_stored(root, command, monkeypatch):
-    monkeypatch.setattr("stepkeep._modules.fingerprints.WHOLE_BYTES", 1 << 16)
+    monkeypatch.setattr("stepkeep._tracking.detection.fingerprints.WHOLE_BYTES", 1 << 16)
     model = blocks()
     model.head = nn.Parameter(torch.randn(4096, 64))
     model.register_buffer("sparse", torch.eye(3).to_sparse())
@@ -425,10 +425,10 @@ def test_rebuild_that_changes_more_than_its_step_did_is_loud(root):
 def test_class_that_moved_to_another_file_only_warns(root, monkeypatch):
     attempt(root, blocks(), swap_and_fill, rebuild=lambda step: swap(step.module))
     monkeypatch.setattr(Coarse, "__module__", "elsewhere")
-    stepkeep._modules.tree.traits.cache_clear()
+    stepkeep._tracking.model.tree.traits.cache_clear()
     with pytest.warns(stepkeep.RunWarning, match=r"0\.1.*another Python module"):
         attempt(root, blocks(), swap_and_fill, rebuild=lambda s: swap(s.module), strict=False)
-    stepkeep._modules.tree.traits.cache_clear()
+    stepkeep._tracking.model.tree.traits.cache_clear()
 
 
 @pytest.mark.parametrize("kill_in", [1, None])

@@ -214,7 +214,7 @@ def test_renamed_field_and_unregistered_type_name_their_place(resumed, root):
     stepkeep.register(dataclasses.make_dataclass("Changing", ["after"]), "test.Changing")
     with pytest.raises(stepkeep.Error, match=r'state\["items"\]\[0\].*before.*after'):
         resumed({})
-    del stepkeep._registry.by_name["test.Changing"]
+    del stepkeep._values.registry.by_name["test.Changing"]
     snapshot = stepkeep.load(root)
     with pytest.raises(stepkeep.Error, match=r"no type is registered as 'test\.Changing'"):
         snapshot.state["items"][0].before  # noqa: B018
@@ -279,10 +279,14 @@ def test_anything_else_is_refused_with_its_place_and_nothing_is_published(root, 
 
 
 def test_tensor_whose_device_is_absent_loads_on_the_cpu_and_is_refused_on_resume(root, monkeypatch):
-    real = stepkeep._torch.RawTensor
+    real = stepkeep._tensors.torch_backend.RawTensor
     with monkeypatch.context() as patch, stepkeep.Run(root, 1, rng=False) as run:
-        patch.setattr(stepkeep._torch, "plain", lambda _: None)  # as for any tensor on a GPU
-        patch.setattr(stepkeep._torch, "RawTensor", lambda *a: real(*a[:3], "cuda:77", *a[4:]))
+        patch.setattr(
+            stepkeep._tensors.torch_backend, "plain", lambda _: None
+        )  # as for any tensor on a GPU
+        patch.setattr(
+            stepkeep._tensors.torch_backend, "RawTensor", lambda *a: real(*a[:3], "cuda:77", *a[4:])
+        )
         for _ in run:
             run.state["hidden"] = torch.ones(2)
     assert stepkeep.load(root).state["hidden"].tolist() == [1, 1]

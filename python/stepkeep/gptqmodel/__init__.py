@@ -15,7 +15,7 @@ from typing import Any
 import stepkeep
 
 from .._plugin import check_keywords
-from . import _admission, _seams
+from . import _compatibility, _seams
 from ._seams import HOST
 from ._session import Sessions
 
@@ -49,7 +49,7 @@ def install(
     HOST.patch(
         {
             _seams.QUANTIZE: sessions.wrap_quantize(),
-            _seams.VALIDATE: partial(_admission.admit, host, allow_unknown),
+            _seams.VALIDATE: partial(_compatibility.admit, host, allow_unknown),
             _seams.SESSION: sessions.session,
         }
     )

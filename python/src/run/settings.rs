@@ -1,0 +1,123 @@
+//! A run's keywords, as the library's settings.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use stepkeep::Config;
+use stepkeep::devices::Topology;
+
+use crate::errors::Raise;
+
+#[pyclass(frozen, module = "stepkeep._native")]
+pub(crate) struct Settings {
+    config: Config,
+    /// The pools, if the caller named any.
+    devices: Option<Topology>,
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+struct Keywords {
+    root: PathBuf,
+    resume: String,
+    interval: String,
+    keep_last: usize,
+    keep_every: Option<usize>,
+    background: bool,
+    staging_bytes: Option<String>,
+    devices: Option<Vec<(String, Vec<String>)>>,
+    device_check: String,
+    allow_changes: Vec<String>,
+    deadline: String,
+    deadline_margin: Option<Duration>,
+    on_commit_error: String,
+    check_finite: bool,
+    watch: bool,
+    stall_after: Option<Duration>,
+    mirror: Option<String>,
+    mirror_wait: Option<Duration>,
+    mirror_patience: Option<Duration>,
+}
+
+#[pymethods]
+impl Settings {
+    #[new]
+    fn new(keywords: Keywords) -> PyResult<Self> {
+        keywords.parse().raise()
+    }
+
+    #[getter]
+    fn root(&self) -> PathBuf {
+        self.config.root().into()
+    }
+}
+
+impl Keywords {
+    fn parse(self) -> stepkeep::Result<Settings> {
+        let mut config = Config::new(self.root)
+            .resume(self.resume.parse()?)
+            .interval(self.interval.parse()?)
+            .keep_last(self.keep_last)
+            .background(self.background)
+            .device_check(self.device_check.parse()?)
+            .allow_changes(self.allow_changes)
+            .deadline(self.deadline.parse()?)
+            .on_commit_error(self.on_commit_error.parse()?)
+            .check_finite(self.check_finite)
+            .memory_may_move(true)
+            .checks_after_start(true)
+            .watch(self.watch);
+        if let Some(time) = self.stall_after {
+            config = config.stall_after(time);
+        }
+        if let Some(url) = self.mirror {
+            config = config.mirror(url);
+        }
+        if let Some(most) = self.mirror_wait {
+            config = config.mirror_wait(most);
+        }
+        if let Some(most) = self.mirror_patience {
+            config = config.mirror_patience(most);
+        }
+        if let Some(margin) = self.deadline_margin {
+            config = config.deadline_margin(margin);
+        }
+        if let Some(steps) = self.keep_every {
+            config = config.keep_every(steps);
+        }
+        if let Some(size) = self.staging_bytes {
+            config = config.staging_bytes(stepkeep::parse_size(&size)?);
+        }
+        let devices = self.devices.map(topology).transpose()?;
+        Ok(Settings { config, devices })
+    }
+}
+
+fn topology(pools: Vec<(String, Vec<String>)>) -> stepkeep::Result<Topology> {
+    pools
+        .into_iter()
+        .try_fold(Topology::new(), |topology, (role, tags)| {
+            let devices: stepkeep::Result<Vec<_>> = tags.iter().map(|tag| tag.parse()).collect();
+            Ok(topology.with_pool(role, devices?))
+        })
+}
+
+impl Settings {
+    /// The settings with their devices. It may load the GPU driver, so call it without the GIL.
+    pub(crate) fn resolve(&self) -> stepkeep::Result<Config> {
+        Ok(match self.devices.clone() {
+            Some(pools) => self.config.clone().devices(pools.discover_if_needed()?),
+            None => self.config.clone().record_gpus_when(torch_uses_cuda),
+        })
+    }
+}
+
+fn torch_uses_cuda() -> bool {
+    let ask = |py: Python| {
+        py.import("stepkeep._tensors.torch_backend")?
+            .call_method0("uses_cuda")?
+            .is_truthy()
+    };
+    matches!(crate::runtime::interpreter::attach(ask), Some(Ok(true)))
+}

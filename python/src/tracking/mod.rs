@@ -1,0 +1,4 @@
+//! The two hot loops of `run.track`.
+
+pub(crate) mod fingerprints;
+pub(crate) mod signatures;

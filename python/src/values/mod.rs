@@ -1,0 +1,5 @@
+//! States, tensors and artifacts as they cross between Python and the library.
+
+pub(crate) mod artifacts;
+pub(crate) mod memory;
+pub(crate) mod tree;

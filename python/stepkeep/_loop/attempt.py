@@ -1,0 +1,146 @@
+"""What an entered run holds, and gives back however it ends: its root and its signal handlers."""
+
+import atexit
+import os
+import sys
+import traceback
+import weakref
+from collections.abc import Callable
+from signal import Signals
+
+from .. import _native
+from .._errors import EXIT_STOPPED, Invalid, NotFound, Stopped
+from .._events import Event
+from . import signal_handlers
+from .group import Group
+
+
+class Attempt:
+    """Nothing here or in the engine refers to the `Run`, or to the job or the listener, which may.
+    The collector cannot see through the engine, so a dropped run would otherwise keep its root."""
+
+    def __init__(self, settings: _native.Settings, group: Group | None) -> None:
+        self._settings, self._group = settings, group
+        self._root = os.path.realpath(settings.root)
+        self._engine: _native.Engine | None = None
+        self._handlers: list[signal_handlers.Handler] = []
+        self._pid = os.getpid()
+
+    @property
+    def is_entered(self) -> bool:
+        return self._engine is not None
+
+    @property
+    def is_forked(self) -> bool:
+        return self._pid != os.getpid()
+
+    @property
+    def engine(self) -> _native.Engine:
+        if self._engine is None:
+            raise Invalid("enter the run first: `with stepkeep.Run(...) as run:`")
+        return self._engine
+
+    def open(self, listener: Callable[[Event], object] | None, signals: list[Signals]) -> None:
+        """Takes the root. The caller keeps `listener` alive."""
+        self._pid = os.getpid()
+        for other in _holding.copy():
+            if other._root == self._root and other.engine.is_closing:
+                other.engine.wait_until_closed()
+            other._forget_if_closed()
+        if self._group is not None:
+            self._group.meet()
+        weak = None if listener is None else _weakly(listener)
+        engine = self._engine = _native.Engine(self._settings, weak, self._group)
+        _holding.add(self)
+        for number in signals:
+            # Listed first, so that an interrupt cannot leave one installed and unknown.
+            self._handlers.append(
+                signal_handlers.Handler(number, lambda: engine.request_stop(True))
+            )
+            self._handlers[-1].install()
+
+    def latest(self, name: str, taken_at: int) -> _native.Stored:
+        """The artifact that was taken at this cursor, or a newer one."""
+        handle = self.engine.latest(name)
+        # Looked at afterwards: a run that closes meanwhile has only what is durable.
+        ended = self.engine.is_closing
+        if (ended or self.is_forked) and taken_at > self.engine.durable:
+            handle = None
+        if handle is None:
+            where = "when this process was forked" if self.is_forked else "when the run ended"
+            raise NotFound(f"the artifact {name!r} was not yet committed {where}")
+        return handle
+
+    def close(self, cursor: int, error: BaseException | None) -> None:
+        """Waits for the commit in flight, and frees the root. It may be called again."""
+        try:
+            if self._engine is not None and (reason := _failure(error)) is not None:
+                self._engine.note_failure(reason)
+            if self._group is not None and not self.is_forked:
+                self._group.leave(cursor, error)
+        finally:
+            if self._engine is not None:
+                self._engine.close()
+            # Only now, so that the wait for a commit outlives a signal.
+            signal_handlers.remove(self._handlers)
+            self._forget_if_closed()
+
+    @_native.run_to_completion
+    def abandon(self) -> None:
+        """Ends a run that was dropped."""
+        if self._engine is not None:
+            self._engine.abandon()
+            signal_handlers.remove(self._handlers)
+            self._forget_if_closed()
+            if self._group is not None and not self.is_forked:
+                self._group.leave(self._engine.durable, None)
+
+    def _forget_if_closed(self) -> None:
+        if self._engine is not None and self._engine.is_closed:
+            _holding.discard(self)
+
+
+def _failure(error: BaseException | None) -> str | None:
+    """An exception as the last line of its traceback has it, unless it is no failure."""
+    is_plain_exit = isinstance(error, SystemExit) and error.code in (None, 0, EXIT_STOPPED)
+    if error is None or is_plain_exit or isinstance(error, Stopped | GeneratorExit):
+        return None
+    text = "".join(traceback.format_exception_only(error)).strip()
+    # A file's name that is not UTF-8 would be refused.
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _report_uncaught() -> None:
+    """Tells `stepkeep run` of an exception that ends the program, also one outside any run."""
+    if (reason := _failure(getattr(sys, "last_value", None))) is not None:
+        _native.report_failure(reason)
+
+
+def _weakly(listener: Callable[[Event], object]) -> Callable[[Event], object]:
+    reference = weakref.ref(listener)
+    return lambda event: (alive := reference()) and alive(event)
+
+
+_holding: set[Attempt] = set()
+"""Those that may still hold a root."""
+
+
+class _CloseAtExit:
+    """Closes every run after the last exit handler, since any of them may still use one. That is
+    when `atexit` lets go of its handlers."""
+
+    _is_exiting = False
+
+    def __call__(self) -> None:
+        self._is_exiting = True
+
+    def __del__(self) -> None:
+        if self._is_exiting:
+            _native.begin_exit()
+            for attempt in _holding.copy():
+                attempt.engine.close()
+                signal_handlers.remove(attempt._handlers)
+
+
+atexit.register(_CloseAtExit())
+atexit.register(_report_uncaught)

@@ -1,0 +1,91 @@
+"""What the native engine calls back, as far as a plain loop and an adapter share it."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from .. import _native
+from .._errors import Invalid, Mismatch
+from .._tensors import torch_backend
+from .._values import global_rng
+from .._values.decode import decode
+from .._values.decoder_check import Trials
+from .._values.encode import Encoder, encode
+from .deferred import Deferred
+
+Handles: TypeAlias = list[tuple[str, _native.Stored]]
+Changes: TypeAlias = list[tuple[str, _native.Artifact | None]]
+
+_OURS = "__stepkeep__"
+"""The key beside the caller's own under which a state holds what the package adds."""
+
+
+def split(tree: Any) -> tuple[Any, dict[str, Any]]:
+    """The caller's state and the package's additions, both still encoded."""
+    if not isinstance(tree, dict):
+        return tree, {}
+    extras = tree.pop(_OURS, {})
+    return extras.pop("state", tree), extras
+
+
+class Job:
+    """What both kinds share: deferred work and the random generators."""
+
+    def __init__(self, rng: bool) -> None:
+        self.deferred = Deferred()
+        self._saves_rng = rng
+        self._rng: dict[str, Any] | None = None
+        self._ready = False
+        self._trials = Trials()
+
+    def quiesce(self) -> None:
+        self.deferred.quiesce()
+
+    def hand_over(self) -> Changes:
+        self.deferred.poll()
+        return []
+
+    def committed(self, handles: Callable[[], Handles]) -> None:
+        pass
+
+    def before_steps(self) -> None:
+        """Called after the caller's set-up code, which may have drawn random numbers."""
+        if self._rng is not None:
+            global_rng.restore(self._rng)
+        self._ready = True
+
+    def after_step(self, name: str, cursor: int) -> None:
+        if not self._ready:
+            raise Invalid("call run.start() just before the first step of a loop that you drive")
+        self._rng = None
+
+    def check_state(self, state: object) -> None:
+        """Refuses a state that a commit would refuse. It copies only what a decoder is tried on."""
+        self._encode(state, Encoder(reads=False))
+
+    def _encode(self, state: object, encoder: Encoder) -> object:
+        tree = encoder.encode(state, "state")
+        if isinstance(tree, dict) and _OURS in tree:
+            raise Invalid(f"the key {_OURS!r} of a state is stepkeep's own")
+        self._trials.run(encoder.samples.values())
+        return tree
+
+    def _pack(self, state: object, extras: dict[str, Any]) -> object:
+        torch_backend.synchronize()
+        encoder = Encoder()
+        tree = self._encode(state, encoder)
+        encoder.warn_of_overlap()
+        if self._saves_rng:
+            extras["rng"] = encode(global_rng.capture(), "the random state")
+        if not extras:
+            return tree
+        return (
+            tree | {_OURS: extras} if isinstance(tree, dict) else {_OURS: extras | {"state": tree}}
+        )
+
+    def _unpack(self, tree: object) -> tuple[Any, dict[str, Any]]:
+        state, extras = split(tree)
+        if self._saves_rng:
+            if "rng" not in extras:
+                raise Mismatch("the checkpoint has no random state to restore; pass rng=False")
+            self._rng = decode(extras["rng"], "the random state")
+        return decode(state, "state"), extras

@@ -1,0 +1,160 @@
+"""A job that lives in `run.state`, `run.artifacts` and a tracked model."""
+
+from collections import ChainMap
+from collections.abc import Callable
+from typing import Any
+
+from .. import _artifacts
+from .._artifacts import PRIVATE, Stored
+from .._errors import Invalid, Mismatch
+from .._steps import Row, Step
+from .._tracking import ChangeStore, ModuleStore
+from .attempt import Attempt
+from .containers import Artifacts, State, Use
+from .job import Changes, Handles, Job
+
+
+class LoopJob(Job):
+    def __init__(self, rng: bool, attempt: Attempt, root: str) -> None:
+        super().__init__(rng)
+        self.use = Use()
+        self.state = State(self.use)
+        self.artifacts = Artifacts(self.use, attempt.latest)
+        self._attempt, self._root = attempt, root
+        self._store: ModuleStore | None = None
+        self._rebuilding: ModuleStore | None = None
+        self._restored: dict[str, Any] = {}
+        """What the package had added to the state that was resumed."""
+        self._private: dict[str, Stored] = {}
+        self._cursor: int | None = None
+        """After the step that this attempt finished last."""
+        self._state_is_checked = False
+
+    @property
+    def format_version(self) -> int:
+        """The oldest format whose readers would resume this job rightly."""
+        return 2 if self._store is not None and self._store.is_described else 1
+
+    def track(
+        self,
+        model: object,
+        plan: list[Row],
+        cursor: int,
+        *,
+        rebuild: Callable[[Step], object] | None,
+        strict: bool,
+        works_ahead: bool | None,
+    ) -> None:
+        self._check_untracked()
+        if not (rebuild is None or callable(rebuild)):
+            raise Invalid(f"rebuild must be a function that takes a step, not {rebuild!r}")
+
+        def rebuild_at(position: int) -> None:
+            step = Step(*plan[position])
+            step._job = self
+            if rebuild is not None:
+                rebuild(step)
+
+        names, engine = [name for _, _, name in plan], self._attempt.engine
+        store = ModuleStore(
+            model,
+            names,
+            engine.scratch,
+            rebuilds=bool(rebuild),
+            strict=strict,
+            root=self._root,
+            works_ahead=works_ahead,
+        )
+        self._rebuilding = store
+        try:
+            stored = ChainMap(self._private, self.artifacts)
+            store.restore(cursor, self._restored, stored, rebuild_at)
+        finally:
+            self._rebuilding = None
+        self._store = store
+        if self._ready:
+            store.settle()
+
+    def track_changes(self, model: object, replicas: object) -> ChangeStore:
+        """It looks at the model now. `resume_changes` must follow, once the run has its steps."""
+        self._check_untracked()
+        engine = self._attempt.engine
+        self._store = ChangeStore(model, engine.scratch, lambda: engine.tick(None), replicas)
+        return self._store
+
+    def resume_changes(self, store: ChangeStore, plan: list[Row], cursor: int) -> None:
+        store.resume([name for _, _, name in plan], cursor, self._restored, self._private)
+
+    def _check_untracked(self) -> None:
+        if self._store or self._rebuilding or self._cursor is not None:
+            raise Invalid("call run.track once, before the first step")
+
+    def module(self, name: str) -> Any:
+        if (store := self._store or self._rebuilding) is None or isinstance(store, ChangeStore):
+            raise Invalid("step.module needs run.track(model) before the loop")
+        self.use.note()
+        return store.module(name)
+
+    def check_tracked(self) -> None:
+        if "tracked" in self._restored and self._store is None:
+            raise Mismatch(
+                "the checkpoint was made with run.track, and this run has not called it, "
+                "so the model lacks the finished steps"
+            )
+        if isinstance(self._store, ChangeStore):
+            self._store.check_loaded()
+
+    def check_at_end(self) -> None:
+        self.check_tracked()
+        if self._store is not None and not self._ready:
+            self._store.check_remade()
+
+    def before_steps(self) -> None:
+        if self._store is not None and not self._ready:
+            self._store.settle()
+        super().before_steps()
+
+    def after_step(self, name: str, cursor: int) -> None:
+        super().after_step(name, cursor)
+        self.check_tracked()
+        self._cursor = cursor
+
+    def hand_over(self) -> Changes:
+        if self._store is not None or self.artifacts.has_mutable_values():
+            # Deferred work may still be writing the memory that is about to be read.
+            self.quiesce()
+        self.deferred.poll()
+        self._check_state_once()
+        cursor = self._cursor or 0
+        private: Changes = []
+        if self._store is not None:
+            public, private = self._store.save(cursor - 1)
+            self.artifacts.update(public)
+        return self.artifacts.hand_over(cursor) + private
+
+    def _check_state_once(self) -> None:
+        """So that a state that cannot be saved fails now, and not at a commit many steps later."""
+        if not self._state_is_checked:
+            try:
+                self.check_state(self.state.copy())
+            except Exception:
+                # Deferred work may have been in the middle of changing it.
+                self.quiesce()
+                self.check_state(self.state.copy())
+            self._state_is_checked = True
+
+    def capture(self) -> tuple[object, None]:
+        extras = {} if self._store is None else self._store.state()
+        return self._pack(self.state.copy(), extras), None
+
+    def restore(self, tree: object, handles: Handles) -> None:
+        state, self._restored = self._unpack(tree)
+        if not isinstance(state, dict):
+            raise Mismatch("the checkpoint's state is no dict; resume it with its adapter")
+        self.state.clear()
+        self.state.update(state)
+        is_tracked = "tracked" in self._restored
+        self._private = _artifacts.wrap(
+            h for h in handles if is_tracked and h[0].startswith(PRIVATE)
+        )
+        self.artifacts.restore([name for name, _ in handles if name not in self._private])

@@ -1,0 +1,468 @@
+"""One attempt at a job."""
+
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextvars import ContextVar
+from datetime import datetime, timedelta
+from functools import partial
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from .. import _native
+from .._errors import Invalid, Stopped, StorageError, exit_quietly_if_uncaught, warn
+from .._events import Event, in_this_context
+from .._steps import Row, Step, Steps, plan_of
+from .._values.identity import encode_identity
+from ..usage import Sampler
+from ..workers import Board
+from . import signal_handlers
+from .adapter_job import Adapter, AdapterJob
+from .attempt import Attempt
+from .deferred import Future
+from .group import Group
+from .loop_job import LoopJob
+from .settings import of_type, path_of, settings
+from .tracker import Tracker
+
+root_under_test: ContextVar[Path | None] = ContextVar("root_under_test", default=None)
+"""Set by `stepkeep.testing`: a run at this path commits and keeps every step."""
+
+
+class Run:
+    """A loop that resumes. Entering takes the root's lease, and resumes if `steps` is given.
+
+    Args:
+        root: The checkpoint's folder. It is created if need be, and `~` is expanded.
+        steps: A count, or the names of the steps, or `Step`s.
+        identity: All that must be the same for a resume: settings, fingerprints, versions.
+        adapter: Saves the job in place of `state`, `artifacts` and `track`.
+        resume: `"auto"`, `"required"` or `"never"`.
+        interval: A count of steps, or a time like `"10m"`. A stop and the last step always commit.
+        keep_last: How many of the newest generations stay; at least 2.
+        keep_every: Also commits and keeps every Nth cursor.
+        background: Whether the loop goes on as soon as a commit's data is copied.
+        staging_bytes: The most memory for such copies, like `"4GB"`. By default, a quarter of
+            what is free.
+        devices: The devices by role, such as `{"quantize": ["cuda:0"]}`. By default the visible
+            GPUs are recorded once torch has initialised CUDA.
+        device_check: `"strict"`, or `"same-model"` to accept other cards of the same model.
+        allow_changes: Paths of the identity that may differ, with `*` for one segment.
+        on_commit_error: `"raise"`, or `"continue"` to warn on a full disk and try again later.
+        check_finite: Whether to refuse a commit whose state has NaN or infinity.
+        deadline: When this attempt must have ended: a duration from entering the run (seconds, a
+            `timedelta`, `"3h50m"`), a `datetime`, `None`, or `"auto"` for Slurm's time limit.
+        deadline_margin: How long before that to stop; by default a minute for Slurm's, else none.
+        stop_signals: Signals that ask for a stop, such as `("TERM", "INT", "USR1")`.
+        watch: Whether to report phases and usage, for `stepkeep status`, `log`, `top` and `run`.
+        stall_after: Warns when the loop or a worker goes this long with no tick and no boundary.
+        mirror: `"s3://bucket/prefix"`, the same with `gs` or `az`, or a folder, to keep a copy
+            there and to resume and heal from it. Credentials come from the usual variables.
+        mirror_wait: How long a stop and the last step wait for it; by default 2 minutes.
+        mirror_patience: How long to wait out its outage at the start; by default 5 minutes.
+        group: A `torch.distributed` process group, whose ranks then commit, stop and resume
+            together, each in `root/rank-N`. Every rank must enter the run.
+        rng: Whether the global generators of `random`, NumPy and torch are saved.
+        progress: Whether to show a bar, if standard error is a terminal.
+        on_event: Called with each `Event`, from any thread. It must not call the run back.
+    """
+
+    def __init__(
+        self,
+        root: str | os.PathLike[str],
+        steps: Steps | None = None,
+        identity: object = None,
+        *,
+        adapter: Adapter | None = None,
+        resume: str = "auto",
+        interval: str | int | timedelta = "step:1",
+        keep_last: int = 2,
+        keep_every: int | None = None,
+        background: bool = True,
+        staging_bytes: int | str | None = None,
+        devices: Mapping[str, Iterable[object]] | None = None,
+        device_check: str = "strict",
+        allow_changes: Iterable[str] = (),
+        on_commit_error: str = "raise",
+        check_finite: bool = False,
+        deadline: str | float | timedelta | datetime | None = "auto",
+        deadline_margin: str | float | timedelta | None = None,
+        stop_signals: Iterable[str | int] = (),
+        watch: bool = True,
+        stall_after: str | float | timedelta | None = None,
+        mirror: str | os.PathLike[str] | None = None,
+        mirror_wait: str | float | timedelta | None = None,
+        mirror_patience: str | float | timedelta | None = None,
+        group: object = None,
+        rng: bool = True,
+        progress: bool = False,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
+        root = path_of("root", root)
+        checked = settings(
+            root,
+            resume=resume,
+            interval=interval,
+            keep_last=keep_last,
+            keep_every=1 if Path(root).absolute() == root_under_test.get() else keep_every,
+            background=background,
+            staging_bytes=staging_bytes,
+            devices=devices,
+            device_check=device_check,
+            allow_changes=allow_changes,
+            on_commit_error=on_commit_error,
+            check_finite=check_finite,
+            deadline=deadline,
+            deadline_margin=deadline_margin,
+            watch=watch,
+            stall_after=stall_after,
+            mirror=mirror,
+            mirror_wait=mirror_wait,
+            mirror_patience=mirror_patience,
+        )
+        self._group = None if group is None else Group(group)
+        self._attempt = Attempt(checked, self._group)
+        weakref.finalize(self, self._attempt.abandon).atexit = False
+        self._plan = None if steps is None else plan_of(steps)
+        self._identity = encode_identity(identity)
+        self._signals = signal_handlers.parse(stop_signals)
+        self._progress, self._on_event = progress, on_event
+        of_type("rng", rng, bool)
+        self._job: LoopJob | AdapterJob
+        if adapter is None:
+            self._job = LoopJob(rng, self._attempt, os.path.realpath(root))
+        elif all(callable(getattr(adapter, name, None)) for name in ("capture", "restore")):
+            self._job = AdapterJob(rng, adapter)
+        else:
+            raise Invalid("an adapter needs the methods capture() and restore(state, artifacts)")
+        self._listener: Callable[[Event], object] | None = None
+        self._bar: _native.ProgressBar | None = None
+        self._track_once_started: Callable[[list[Row], int], None] | None = None
+        self._cursor = 0
+        self._started = self._iterated = self._ended = False
+
+    def __enter__(self) -> Self:
+        if self._attempt.is_entered:
+            raise Invalid("a Run is entered once; make a new one to resume")
+        self._listener = None if self._on_event is None else in_this_context(self._on_event)
+        try:
+            self._attempt.open(self._listener, self._signals)
+            if self._plan is not None:
+                self._resume(self._plan)
+            return self
+        except BaseException as error:
+            self._close(error)
+            raise
+
+    @_native.run_to_completion
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        try:
+            if error is None and self._started and not self._attempt.is_forked:
+                self.finish()
+        finally:
+            self._close(error)
+
+    def __iter__(self) -> Iterator[Step]:
+        """The steps that are still to do. The end of the loop's body is the step's boundary."""
+        if self._iterated:
+            raise Invalid("a Run is iterated once; make a new one to resume")
+        plan = self._running()
+        self._iterated = True
+        return self._steps(plan)
+
+    def _steps(self, plan: list[Row]) -> Iterator[Step]:
+        job = self._job if isinstance(self._job, LoopJob) else None
+        self._before_steps()
+        while (cursor := self._cursor) < len(plan):
+            step = Step(*plan[cursor])
+            step._job = job
+            if job is not None:
+                job.check_tracked()
+                job.use.take()
+            yield step
+            if self._cursor > cursor:
+                # The body called `boundary` itself.
+                continue
+            if job is not None and not job.use.take():
+                raise Invalid(
+                    f"{step} used none of run.state, run.artifacts, run.defer and step.module "
+                    "on the loop's thread, so it was not marked finished; do not give a run to "
+                    "list() or to a pool, and call "
+                    "step.skip() in a step that has nothing to save"
+                )
+            self.boundary(step)
+        self.finish()
+
+    def start(self, steps: Steps | None = None, identity: object = None) -> int:
+        """Resumes, for a loop that you drive, and returns the cursor.
+
+        Call it just before the first step, since it restores the random generators. If the
+        steps were given to `Run`, call it with no arguments.
+        """
+        self._entered()
+        if not self._started and steps is not None:
+            if identity is not None:
+                self._identity = self._identity | encode_identity(identity)
+            self._resume(plan_of(steps))
+        elif steps is not None or identity is not None:
+            raise Invalid("the run has its steps and its identity already")
+        self._running()
+        self._before_steps()
+        return self._cursor
+
+    def _before_steps(self) -> None:
+        self._job.before_steps()
+        if not self._ended:
+            # Until now the caller was loading, which is no stall.
+            self._entered().has_next_step()
+
+    def _resume(self, plan: list[Row]) -> None:
+        self._plan, self._started, self._ended = plan, True, True
+        self._cursor = self._entered().start(weakref.proxy(self._job), plan, self._identity)
+        self._ended = False
+        if self._track_once_started is not None:
+            self._track_once_started(plan, self._cursor)
+        if self._progress:
+            self._bar = _native.ProgressBar(self._cursor, len(plan))
+            self._show()
+
+    def boundary(self, step: Step | str | int, quiesce: Callable[[], object] | None = None) -> None:
+        """Says that a step, given as itself, its name or its position, is finished.
+
+        `quiesce` is called before a commit, and must wait for the loop's own background work.
+        After a `StorageError` the step counts as finished and the loop may go on, unless this was
+        the last step or a stop; the next boundary commits. Any other error ends the run, as does
+        any error in a group.
+
+        Raises:
+            Stopped: A stop was requested, and this step is durable.
+        """
+        plan, cursor = self._running(), self._cursor
+        due = Step(*plan[cursor]) if cursor < len(plan) else None
+        if due is None or step not in (due, due.name, cursor):
+            expected = "every step is finished" if due is None else f"the next step is {due}"
+            raise Invalid(f"a boundary came for {step!r}, but {expected}")
+        self._job.after_step(due.name, cursor + 1)
+        self._job.deferred.at_this_boundary = quiesce
+        try:
+            self._cursor += 1
+            goes_on = self._entered().boundary(cursor)
+        except BaseException as error:
+            if not self._may_go_on_after(error):
+                try:
+                    # Closed, so that nothing later captures a state that has changed since.
+                    self._close(error)
+                finally:
+                    self._cursor = max(cursor, self.durable)
+            raise
+        finally:
+            self._job.deferred.at_this_boundary = None
+            self._forget_taken()
+        self._show()
+        if not goes_on:
+            self.finish()
+
+    def _may_go_on_after(self, error: BaseException) -> bool:
+        if not isinstance(error, StorageError) or self._group is not None:
+            return False
+        return not self._entered().is_closing and self._entered().has_next_step()
+
+    def _forget_taken(self) -> None:
+        if isinstance(self._job, LoopJob):
+            self._job.artifacts.forget_taken()
+
+    def finish(self) -> None:
+        """Waits for the last commit and frees the root. The last boundary does this itself."""
+        if self._ended:
+            return
+        steps = len(self._running())
+        try:
+            if isinstance(self._job, LoopJob):
+                self._job.check_at_end()
+            reason = self._entered().finish()
+            if self._group is not None and (reason is not None or self._cursor == steps):
+                self._group.part()
+            self._close()
+        except BaseException as error:
+            self._close(error)
+            raise
+        if reason is not None:
+            exit_quietly_if_uncaught()
+            raise Stopped(self._cursor, reason)
+        if self._cursor == steps and isinstance(self._job, LoopJob):
+            if unsaved := self._job.artifacts.never_taken():
+                warn(f"no step was left to run, so the artifacts {unsaved} are not saved")
+        elif self._cursor < steps:
+            warn(
+                f"the run was left after {self._cursor} of {steps} steps, of which {self.durable} "
+                "are durable; a step counts only once the loop comes back for the next one"
+            )
+
+    @_native.run_to_completion
+    def _close(self, error: BaseException | None = None) -> None:
+        self._ended = True
+        if isinstance(self._job, LoopJob):
+            self._job.use.closed = True
+        if self._bar is not None:
+            self._bar.close()
+        self._attempt.close(self._cursor, error)
+        self._forget_taken()
+
+    @property
+    def cursor(self) -> int:
+        """How many steps are finished."""
+        return self._cursor
+
+    @property
+    def durable(self) -> int:
+        """How many steps are known to be durable; in a group, on every rank."""
+        return self._entered().durable
+
+    @property
+    def mirrored(self) -> int:
+        """How many steps the mirror is known to hold, of every rank. It is 0 if there is none."""
+        return self._entered().mirrored
+
+    @property
+    def scratch(self) -> Path:
+        """A private folder in the root. A later run removes it once this process has ended."""
+        return self._entered().scratch()
+
+    @property
+    def state(self) -> dict[Any, Any]:
+        """The continuation: all that steps change and later steps need."""
+        job = self._loop("state")
+        job.use.note()
+        return job.state
+
+    @state.setter
+    def state(self, state: Mapping[Any, Any]) -> None:
+        entries, own = dict(state), self.state
+        own.clear()
+        own.update(entries)
+
+    @property
+    def artifacts(self) -> MutableMapping[str, Any]:
+        """Finished results by name: bytes, a `Path`, a `Frozen` path or a dict of tensors.
+
+        A value is taken at the end of the step that assigned it, and reads as `Stored` from then
+        on. Reading one may wait for the commit in flight.
+        """
+        job = self._loop("artifacts")
+        job.use.note()
+        return job.artifacts
+
+    def track(
+        self,
+        model: object,
+        *,
+        rebuild: Callable[[Step], object] | None = None,
+        strict: bool = False,
+        works_ahead: bool | None = None,
+    ) -> None:
+        """Saves what each step changes in the torch model, and puts that back on resume.
+
+        That is the step's own submodule, and the tensors that it changed elsewhere. See
+        docs/tracking.md.
+
+        Args:
+            rebuild: Called for each finished step before its tensors are loaded. It must replace
+                modules as that step did.
+            strict: Makes each warning of `track` an error.
+            works_ahead: Whether workers change the modules of later steps while earlier steps run.
+                Such a change is then saved only with its own step.
+        """
+        track = self._loop("track").track
+        if works_ahead is not None:
+            of_type("works_ahead", works_ahead, bool)
+        track = partial(track, model, rebuild=rebuild, strict=strict, works_ahead=works_ahead)
+        self._once_started(track)
+
+    def track_changes(self, model: object, *, replicated: bool = False) -> Tracker:
+        """Like a strict `track`, for steps that have no module of their own.
+
+        Only the parameters and buffers that a step changed are saved, and a resume loads them
+        when you call `Tracker.load`. See docs/tracking.md.
+
+        Args:
+            replicated: Says that every rank of the group has the same model at each boundary.
+                Rank 0 then stores it, and sends it to the others on a resume.
+        """
+        job, replicas = self._loop("track_changes"), None
+        if of_type("replicated", replicated, bool):
+            if self._group is None:
+                raise Invalid("replicated=True needs a run with a group")
+            replicas = self._group.for_tensors()
+        store = job.track_changes(model, replicas)
+        self._once_started(partial(job.resume_changes, store))
+        return Tracker(store, job.use)
+
+    def _once_started(self, track: Callable[[list[Row], int], None]) -> None:
+        if self._started:
+            track(self._running(), self._cursor)
+        else:
+            self._track_once_started = track
+
+    def defer(self, future: Future) -> None:
+        """Makes the next commit wait for `future.result()`. If that raises, the run ends."""
+        self._job.deferred.add(future)
+        if isinstance(self._job, LoopJob):
+            self._job.use.note()
+
+    def tick(self, phase: str | None = None) -> None:
+        """Says that a long step is advancing, and perhaps what it does now. Any thread may."""
+        self._entered().tick(None if phase is None else str(phase))
+
+    @property
+    def board(self) -> Board:
+        """The run's board. The ticks of the workers that register on it count as the run's."""
+        return Board._of(self._entered().board())
+
+    @property
+    def sampler(self) -> Sampler:
+        """The sampler of the run's process tree."""
+        return Sampler._of(self._entered().sampler())
+
+    def request_stop(self) -> None:
+        """Makes the next boundary commit and raise `Stopped`. Any thread or handler may call it."""
+        self._entered().request_stop(False)
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._entered().stop_requested
+
+    def request_commit(self) -> None:
+        """Makes the next boundary commit, whether or not the interval is due."""
+        self._entered().request_commit()
+
+    def flush(self) -> None:
+        """Waits for the commit in flight, and raises its error."""
+        if self._started and not self._ended:
+            self._entered().flush()
+
+    def _show(self) -> None:
+        if self._bar is not None and self._plan is not None:
+            upcoming = self._plan[self._cursor : self._cursor + 1]
+            self._bar.show(self._cursor, "".join(name for _, _, name in upcoming))
+
+    def _entered(self) -> _native.Engine:
+        return self._attempt.engine
+
+    def _running(self) -> list[Row]:
+        self._entered()
+        if self._ended:
+            raise Invalid("the run has ended")
+        if not self._started or self._plan is None:
+            raise Invalid("the run has no steps; give them to Run, or to run.start")
+        return self._plan
+
+    def _loop(self, name: str) -> LoopJob:
+        if not isinstance(self._job, LoopJob):
+            raise Invalid(f"run.{name} is not saved when the run has an adapter")
+        return self._job

@@ -1,0 +1,100 @@
+"""A run's keywords, checked for type. The library checks their values."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any, TypeAlias
+
+from .. import _native
+from .._errors import Invalid
+from .._steps import whole_number
+
+Duration: TypeAlias = str | float | timedelta
+
+
+def path_of(what: str, path: Any) -> str:
+    """As it was written. The library decides what it means, and `Path` would drop `./` and `//`."""
+    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
+        raise Invalid(f"{what} must be a path, not {path!r}")
+    return os.fsdecode(path)
+
+
+def mirror_of(mirror: Any) -> str | None:
+    if isinstance(mirror, os.PathLike):
+        text = os.fsdecode(mirror)
+        # A `Path` drops the `./` that marks a folder, and one slash of a URL, which stays refused.
+        return text if text.startswith("~") or ":/" in text else os.path.join(".", text)
+    if not isinstance(mirror, str | None):
+        raise Invalid('mirror must be a path, or a str like "s3://bucket/prefix"')
+    return mirror
+
+
+def of_type(what: str, value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise Invalid(f"{what} must be a {kind.__name__}, not {value!r}")
+    return value
+
+
+def settings(root: str, **keywords: Any) -> _native.Settings:
+    for name in ("resume", "device_check", "on_commit_error"):
+        of_type(name, keywords[name], str)
+    for name in ("background", "check_finite", "watch"):
+        of_type(name, keywords[name], bool)
+    keywords["mirror"] = mirror_of(keywords["mirror"])
+    keywords["interval"] = _interval(keywords["interval"])
+    if not isinstance(keywords["staging_bytes"], str | None):
+        keywords["staging_bytes"] = str(whole_number("staging_bytes", keywords["staging_bytes"]))
+    keywords["deadline"] = _deadline(keywords["deadline"])
+    for name in ("deadline_margin", "stall_after", "mirror_wait", "mirror_patience"):
+        if keywords[name] is not None:
+            keywords[name] = duration_of(name, keywords[name])
+    for name in ("keep_last", "keep_every"):
+        if name == "keep_last" or keywords[name] is not None:
+            keywords[name] = whole_number(name, keywords[name])
+    paths = _several(keywords["allow_changes"])
+    keywords["allow_changes"] = [of_type("a path in allow_changes", path, str) for path in paths]
+    if keywords["devices"] is not None:
+        pools = of_type("devices", keywords["devices"], Mapping).items()
+        keywords["devices"] = [
+            (of_type("a role in devices", role, str), [str(device) for device in _several(pool)])
+            for role, pool in pools
+        ]
+    return _native.Settings(keywords | {"root": root})
+
+
+def _interval(interval: Any) -> str:
+    if isinstance(interval, str):
+        return interval
+    if isinstance(interval, timedelta):
+        return f"time:{interval // timedelta(microseconds=1)}us"
+    if isinstance(interval, bool) or not hasattr(interval, "__index__"):
+        raise Invalid(
+            f'interval must be a count of steps, a timedelta or text like "10m", not {interval!r}'
+        )
+    return str(operator.index(interval))
+
+
+def _deadline(deadline: Any) -> str:
+    # No job is given 30 years, so such a number is a Unix time.
+    if isinstance(deadline, int | float) and 10**9 <= deadline < 10**11:
+        deadline = datetime.fromtimestamp(deadline, UTC)
+    if isinstance(deadline, datetime):
+        return deadline.astimezone(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    if deadline is None or isinstance(deadline, str):
+        return "none" if deadline is None else deadline
+    return f"{round(duration_of('deadline', deadline).total_seconds() * 1000)}ms"
+
+
+def duration_of(what: str, duration: Any) -> timedelta:
+    if isinstance(duration, str):
+        duration = _native.parse_duration(duration)
+    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e9:
+        raise Invalid(f'{what} must be seconds, a timedelta or text like "10m", not {duration!r}')
+    return timedelta(seconds=seconds)
+
+
+def _several(items: object) -> list[object]:
+    """One item may be given without a list around it."""
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]

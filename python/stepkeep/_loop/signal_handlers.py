@@ -1,0 +1,92 @@
+"""Signal handlers that ask for a stop, for the length of a run."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable
+from types import FrameType
+
+from .. import _native
+from .._errors import Invalid
+
+
+def parse(names: Iterable[str | int] | str | int) -> list[signal.Signals]:
+    """Takes `"TERM"`, `"SIGTERM"` and `signal.SIGTERM`."""
+    return list(dict.fromkeys(map(_one, [names] if isinstance(names, str | int) else names)))
+
+
+def _one(name: str | int) -> signal.Signals:
+    try:
+        if isinstance(name, str):
+            found = signal.Signals["SIG" + name.strip().upper().removeprefix("SIG")]
+        else:
+            found = signal.Signals(name)
+    except (KeyError, ValueError):
+        raise Invalid(f'{name!r} is not a signal; use names like "TERM" or "USR1"') from None
+    if found in (signal.SIGKILL, signal.SIGSTOP):
+        raise Invalid(f"{found.name} cannot be handled; a run that it ends resumes all the same")
+    return found
+
+
+class Handler:
+    """One run's handler for one signal. Those of runs that overlap form a chain, in which one
+    whose run has ended stands for the handler before it."""
+
+    def __init__(self, number: signal.Signals, stop: Callable[[], None]) -> None:
+        if not _on_main_thread():
+            raise Invalid("stop_signals needs the main thread; elsewhere, call run.request_stop()")
+        self._number, self._pid, self._received = number, os.getpid(), False
+        self._stop: Callable[[], None] | None = stop
+        # None means that native code installed it, and then Python cannot put it back.
+        self._previous = signal.getsignal(number) or signal.SIG_DFL
+
+    def install(self) -> None:
+        signal.signal(self._number, self)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        handler: object = self
+        heard = repeated = False
+        while isinstance(handler, Handler):
+            if (stop := handler._live_stop()) is not None:
+                stop()
+                heard, repeated = True, repeated or handler._received
+                handler._received = True
+            handler = handler._previous
+        if not heard:
+            _put_back(number)
+        # Not where the program's own handler has passed the signal on, except in a forked child.
+        is_fatal = self._pid != os.getpid() or signal.getsignal(number) is signal.SIG_DFL
+        if handler is signal.SIG_DFL and not heard and is_fatal:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        if callable(handler) and not (heard and handler is signal.default_int_handler):
+            handler(number, frame)
+        if repeated and number == signal.SIGINT:
+            raise KeyboardInterrupt
+
+    def _live_stop(self) -> Callable[[], None] | None:
+        """A forked child has no run to stop."""
+        return self._stop if self._pid == os.getpid() else None
+
+
+def remove(handlers: list[Handler]) -> None:
+    """Ends these handlers, from any thread, and empties the list."""
+    for handler in handlers:
+        handler._stop = None
+    numbers = [handler._number for handler in handlers]
+    if _on_main_thread():
+        _put_back(*numbers)
+    elif numbers:
+        _native.call_on_main_thread(lambda: _put_back(*numbers))
+    handlers.clear()
+
+
+def _put_back(*numbers: int) -> None:
+    """A handler that the program installed over ours is its latest wish, and stays."""
+    for number in numbers:
+        while isinstance(top := signal.getsignal(number), Handler) and top._live_stop() is None:
+            signal.signal(number, top._previous)
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident

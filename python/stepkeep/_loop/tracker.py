@@ -1,0 +1,33 @@
+"""The handle that `Run.track_changes` gives."""
+
+from collections.abc import Iterable
+
+from .._errors import Invalid
+from .._steps import whole_number
+from .._tracking import ChangeStore
+from .containers import Use
+
+
+class Tracker:
+    """Loads the finished steps into a model, and is told where the next step will write."""
+
+    def __init__(self, store: ChangeStore, use: Use) -> None:
+        self._store, self._use = store, use
+
+    def load(self, count: int | None = None) -> None:
+        """Loads the finished steps that the model lacks: all, or those among the first `count`.
+
+        A tensor that a later finished step changed again is left for that step. What the program
+        changed before its first call is not saved, since every attempt does that again.
+        """
+        self._store.load(None if count is None else whole_number("count", count))
+
+    def compare(self, names: Iterable[str]) -> None:
+        """Names modules that the next step may change. Every byte of them is then compared.
+
+        Call it before the step's work. A module counts without its children.
+        """
+        if isinstance(names, str):
+            raise Invalid(f"compare takes several names, such as [{names!r}]")
+        self._use.note()
+        self._store.compare(names)

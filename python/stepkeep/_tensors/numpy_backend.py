@@ -1,0 +1,103 @@
+"""NumPy arrays to raw tensors and back. NumPy is imported only to restore one."""
+
+import importlib
+import sys
+from typing import Any
+
+from .._errors import Error
+from .._key_path import Place, refuse, type_name
+from .._native import RawTensor
+from .layout import Found, View, inverse, order_of
+
+DEVICE = "numpy"
+"""The device tag that tells an array from a torch tensor."""
+
+_DTYPES = {
+    "|b1": "BOOL",
+    "|u1": "U8",
+    "|i1": "I8",
+    "<u2": "U16",
+    "<i2": "I16",
+    "<u4": "U32",
+    "<i4": "I32",
+    "<u8": "U64",
+    "<i8": "I64",
+    "<f2": "F16",
+    "<f4": "F32",
+    "<f8": "F64",
+    "<c8": "C64",
+    "<c16": "C128",
+}
+_CODES = {stored: code for code, stored in _DTYPES.items()}
+
+
+def loaded() -> Any:
+    """NumPy if the program has imported it, and otherwise None."""
+    return sys.modules.get("numpy")
+
+
+def require() -> Any:
+    try:
+        return importlib.import_module("numpy")
+    except ImportError as error:
+        raise Error(f"the checkpoint holds NumPy data, which needs NumPy: {error}") from error
+
+
+def is_array(value: object) -> bool:
+    numpy = loaded()
+    return numpy is not None and isinstance(value, numpy.ndarray)
+
+
+def is_plain(array: Any) -> bool:
+    """Whether the format has this array's dtype."""
+    return array.dtype.str in _DTYPES and array.dtype.kind != "V"
+
+
+def describe_dtype(dtype: Any, place: Place) -> object:
+    """A description of a dtype that the format lacks: text, dates, records, big-endian."""
+    formats = loaded().lib.format
+    if not dtype.hasobject and dtype.kind != "T":
+        description = formats.dtype_to_descr(dtype)
+        if formats.descr_to_dtype(description) == dtype:
+            return description
+    raise refuse(place, f"is an array of {dtype}, which cannot be stored")
+
+
+def find(array: Any, place: Place) -> Found:
+    """An array that is not plain becomes bytes, with one more dimension."""
+    numpy = loaded()
+    if type(array) is not numpy.ndarray:
+        raise refuse(place, f"is a {type_name(array)}; give its data as a plain array")
+    address = array.__array_interface__["data"][0]
+    view = View("cpu", address, str(array.dtype), array.shape, array.strides, array.itemsize)
+    view.check_size(place)
+
+    def raw() -> RawTensor:
+        dtype, shape = _DTYPES.get(array.dtype.str, ""), list(array.shape)
+        order = order_of(shape, array.strides)
+        dense = numpy.ascontiguousarray(array.transpose(order))
+        if not is_plain(array):
+            dtype, shape, order = "U8", [*shape, array.itemsize], [*order, array.ndim]
+        return RawTensor(dtype, shape, order, DEVICE, _memory(dense), array)
+
+    return Found(view, raw)
+
+
+def build(raw: RawTensor, description: object = None) -> Any:
+    """A writable array with memory of its own."""
+    numpy, shape, order = require(), raw.shape, raw.order
+    if description is not None:
+        dtype, shape, order = numpy.lib.format.descr_to_dtype(description), shape[:-1], order[:-1]
+    elif raw.dtype in _CODES:
+        dtype = numpy.dtype(_CODES[raw.dtype])
+    else:
+        raise Error(f"NumPy has no dtype for {raw.dtype}; read it with torch")
+    # `empty_like` copies the layout of an array that is never written, and so costs no memory.
+    pattern = numpy.empty([shape[d] for d in order], dtype).transpose(inverse(order))
+    array = numpy.empty_like(pattern)
+    raw.move_into(_memory(array.transpose(order)))
+    return array
+
+
+def _memory(dense: Any) -> Any:
+    return dense.reshape(-1).view("u1") if dense.nbytes else bytearray()

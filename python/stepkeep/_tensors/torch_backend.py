@@ -1,0 +1,206 @@
+"""torch tensors to raw ones and back. torch is imported only to restore one."""
+
+import ctypes
+import importlib
+import sys
+from functools import cache
+from typing import Any
+
+from .._errors import Error
+from .._key_path import Place, refuse, type_name
+from .._native import RawTensor
+from .layout import Found, View, dense_strides, order_of
+
+_DTYPES = {
+    "bool": "BOOL",
+    "uint8": "U8",
+    "int8": "I8",
+    "uint16": "U16",
+    "int16": "I16",
+    "uint32": "U32",
+    "int32": "I32",
+    "uint64": "U64",
+    "int64": "I64",
+    "float16": "F16",
+    "bfloat16": "BF16",
+    "float32": "F32",
+    "float64": "F64",
+    "complex64": "C64",
+    "complex128": "C128",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e8m0fnu": "F8_E8M0",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float4_e2m1fn_x2": "F4",
+}
+_NAMES = {stored: name for name, stored in _DTYPES.items()}
+
+
+def loaded() -> Any:
+    """torch if the program has imported it, and otherwise None: then no value can be a tensor."""
+    return sys.modules.get("torch")
+
+
+def require() -> Any:
+    try:
+        return importlib.import_module("torch")
+    except ImportError as error:
+        raise Error(f"the checkpoint holds torch data, which needs torch: {error}") from error
+
+
+def uses_cuda() -> bool:
+    """Whether torch has initialised NVIDIA's driver. It goes by the same name for AMD's."""
+    torch = loaded()
+    return bool(torch and torch.cuda.is_initialized() and not torch.version.hip)
+
+
+def accelerators() -> list[str]:
+    """The kinds of device that this process has initialised, by their names in `torch`."""
+    if (torch := loaded()) is None:
+        return []
+    known = [kind for kind in ("cuda", "xpu") if hasattr(torch, kind)]
+    kinds = [kind for kind in known if getattr(torch, kind).is_initialized()]
+    # MPS does not say whether it is in use, but its memory does.
+    has_mps = torch.backends.mps.is_available() and not torch.mps._is_in_bad_fork()
+    return [*kinds, "mps"] if has_mps and torch.mps.driver_allocated_memory() else kinds
+
+
+def synchronize() -> None:
+    """Waits for every stream of every device that this process has used.
+
+    A copy to the host waits only for the current stream, and host memory may itself be the target
+    of a `non_blocking` copy. Waiting on an unused GPU would create a context there.
+    """
+    torch = loaded()
+    for kind in accelerators():
+        if kind == "mps":
+            torch.mps.synchronize()
+            continue
+        backend = getattr(torch, kind)
+        is_used = torch._C._cuda_hasPrimaryContext if kind == "cuda" else backend.memory_reserved
+        for index in filter(is_used, range(backend.device_count())):
+            backend.synchronize(index)
+
+
+def is_tensor(value: object) -> bool:
+    torch = loaded()
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def signature(tensor: Any) -> tuple[str, list[int]]:
+    """The dtype and the shape as they are stored."""
+    name, shape = dtype_name(tensor.dtype), list(tensor.shape)
+    if _DTYPES.get(name) == "F4" and shape:
+        # torch counts pairs.
+        shape[-1] *= 2
+    return _DTYPES.get(name, name), shape
+
+
+def order(tensor: Any) -> list[int]:
+    return order_of(tensor.shape, tensor.stride())
+
+
+def plain(tensor: Any) -> RawTensor | None:
+    """The usual tensor, which is contiguous and on the CPU, at a tenth of the cost of `find`."""
+    torch = loaded()
+    if torch is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return None
+    if not tensor.is_cpu or tensor.layout is not torch.strided or tensor.is_nested:
+        return None
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        return None
+    dtype, address = _plain_dtype(tensor.dtype), tensor.data_ptr()
+    if dtype is None or not address or not tensor.nbytes:
+        return None
+    if _is_cut(tensor, tensor.nbytes):
+        return None
+    return RawTensor.at(dtype, tensor.shape, address, tensor.nbytes, tensor.detach())
+
+
+def _is_cut(tensor: Any, span: int) -> bool:
+    """Whether its storage was released or shrunk, as offloaders do, so that reading would crash."""
+    end = tensor.storage_offset() * tensor.itemsize + span
+    return bool(end > tensor.untyped_storage().nbytes())
+
+
+@cache
+def _plain_dtype(dtype: object) -> str | None:
+    stored = _DTYPES.get(dtype_name(dtype))
+    return None if stored == "F4" else stored
+
+
+def find(tensor: Any, place: Place) -> Found:
+    torch = loaded()
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise refuse(place, f"is a {type_name(tensor)}; give its data as a plain tensor")
+    if tensor.is_meta:
+        raise refuse(place, "is a meta tensor, which has no data")
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise refuse(place, "is a sparse or nested tensor; give its parts as dense ones")
+    dtype, shape = signature(tensor)
+    if dtype not in _NAMES or (dtype == "F4" and not (shape and tensor.is_contiguous())):
+        raise refuse(place, f"is a {tensor.dtype} tensor, which cannot be stored as it is")
+    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    if tensor.numel() and _is_cut(tensor, (last + 1) * tensor.itemsize):
+        raise refuse(place, "is a tensor whose storage was released or shrunk")
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    size, device = tensor.element_size(), str(tensor.device)
+    strides = tuple(stride * size for stride in tensor.stride())
+    view = View(device, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, size)
+    view.check_size(place)
+
+    def raw() -> RawTensor:
+        # With one dimension, there is no order in memory to keep.
+        if tensor.dim() < 2 and (found := plain(tensor)) is not None:
+            return found
+        dimensions = list(range(tensor.dim())) if dtype == "F4" else order(tensor)
+        # As bytes, for the reason that `build` gives.
+        dense = tensor.view(torch.uint8) if dtype == "F4" else tensor.permute(dimensions)
+        if device == "cpu":
+            dense = dense.contiguous()
+        else:
+            # torch keeps freed pinned memory, so each commit reuses the last one's.
+            pinned = tensor.is_cuda
+            host = torch.empty(dense.shape, dtype=dense.dtype, device="cpu", pin_memory=pinned)
+            dense = host.copy_(dense)
+        # Both are kept alive, so that no later tensor can have the same view.
+        return RawTensor(dtype, shape, dimensions, device, _memory(dense), (dense, tensor))
+
+    return Found(view, raw)
+
+
+def build(raw: RawTensor, device: object = None) -> Any:
+    """A tensor with memory of its own, on `device` or else where it was."""
+    torch = require()
+    dtype, shape = getattr(torch, _NAMES.get(raw.dtype, ""), None), raw.shape
+    if dtype is None:
+        raise Error(f"torch {torch.__version__} has no dtype for {raw.dtype}")
+    if raw.dtype == "F4":
+        shape[-1] //= 2
+    # Under deterministic algorithms torch fills each new tensor, which it cannot do for FP4.
+    carrier = torch.uint8 if raw.dtype == "F4" else dtype
+    # Out of inference mode, so that it can be changed in place wherever the loop goes on.
+    with torch.inference_mode(False):
+        tensor = torch.empty_strided(
+            shape, dense_strides(shape, raw.order), dtype=carrier, device="cpu"
+        )
+        raw.move_into(_memory(tensor))
+        target = raw.device if device is None else device
+        try:
+            tensor = tensor.to(target)
+            return tensor if carrier is dtype else tensor.view(dtype)
+        except (AssertionError, RuntimeError) as error:
+            raise Error(f"cannot restore a tensor to {target}: {error}") from error
+
+
+def _memory(dense: Any) -> Any:
+    """The bytes of a dense CPU tensor. `.numpy()` would need NumPy, and forbids later resizing."""
+    size = dense.numel() * dense.element_size()
+    if size == 0:
+        return bytearray()
+    return memoryview((ctypes.c_ubyte * size).from_address(dense.data_ptr())).cast("B")

@@ -1,0 +1,240 @@
+"""A model at one moment, with no reference to it, and what has changed between two moments."""
+
+import copy
+import gc
+import time
+from collections import Counter
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import filterfalse
+from operator import attrgetter
+from typing import Any
+
+from ..._tensors import torch_backend
+from ..model import tensors, tree
+from ..model.slot import Slot
+from ..model.slots import attributes_of, slots_of
+from . import fingerprints
+from .fingerprints import Batch, Fingerprint
+from .incremental import Unchanged
+from .metadata import Mark, ModuleMark, attribute_differs, mark_of, module_mark
+
+_FILE_CLOCK_NS = 2 * 10**9
+"""The coarsest clock of a file system. A file this young may change and keep its stamp."""
+
+
+class Survey:
+    def __init__(self, model: Any, previous: "Survey | None" = None) -> None:
+        """What has not changed since `previous` keeps its very marks, and its files stay unread."""
+        torch_backend.synchronize()
+        self.began_ns = time.time_ns()
+        self.modules: dict[str, ModuleMark] = {}
+        self.marks: dict[str, Mark] = {}
+        self.unreadable: dict[str, str] = {}
+        """Why the extra state at a path cannot be saved."""
+        self.fingerprints: dict[str, Fingerprint] = {}
+        self._token: object = object()
+        self._carried_from = None if previous is None else previous._token
+        self._visited: dict[str, ModuleMark] = {}
+        self._visited_slots: dict[str, Mark] = {}
+        with _no_collection():
+            unchanged, slots = Unchanged(model, previous), {}
+            for node in tree.walk(tree.root(model), lambda node: unchanged.carry(node, self)):
+                slots.update(self._mark(node, unchanged.signature(node)))
+            self.whole_up_to: int = _whole_up_to(self.marks)
+            """The size in bytes of the largest tensors that are hashed whole."""
+            self._fingerprint(slots, previous)
+            self.ties = _ties(self.marks)
+            """For each slot that shares memory with others: all of them, in the model's order."""
+
+    def _mark(self, node: tree.Node, signature: tuple[int, int] | None) -> dict[str, Slot]:
+        """Notes one module, and returns its slots that still need a fingerprint."""
+        attributes, slots, earlier = attributes_of(node.module), {}, len(self.marks)
+        for name, slot in slots_of(node, attributes).items():
+            attributes.pop(name, None)
+            path = tree.join(node.path, name)
+            if slot.kind == "extra":
+                self._mark_extra_state(path, slot)
+            else:
+                self.marks[path], slots[path] = mark_of(slot), slot
+            if path in self.marks:
+                self._visited_slots[path] = self.marks[path]
+        mark = module_mark(node.module, attributes, len(self.marks) - earlier, signature)
+        self.modules[node.path] = self._visited[node.path] = mark
+        return slots
+
+    def _mark_extra_state(self, path: str, slot: Slot) -> None:
+        try:
+            if not (entries := slot.read()):
+                return
+            self.fingerprints[path] = fingerprints.of_value(entries, is_extra=True)
+        except Exception as error:
+            # The module's own code may fail in any way, and the model is usable all the same.
+            self.unreadable[path] = str(error)
+        else:
+            self.marks[path] = Mark("extra", None, None, "extra state", None, None, 0, 0, None)
+
+    def _fingerprint(self, slots: dict[str, Slot], previous: "Survey | None") -> None:
+        batch, counts = Batch(), {}
+        for path, slot in slots.items():
+            mark, on_disk = self.marks[path], slot.tensor.is_meta and slot.file() is not None
+            if on_disk and previous is not None and previous._still_knows(path, mark):
+                self.fingerprints[path] = previous.fingerprints[path]
+                continue
+            parts = [part for part in tensors.parts(slot.peek()) if part.numel()]
+            counts[path], whole = len(parts), mark.size <= self.whole_up_to
+            for part in parts:
+                if slot.tensor.is_meta:
+                    # Scattered elements would read most of a file. Its stamp says more.
+                    dtype = None if mark.note else mark.dtype
+                    batch.add_copy(part, whole=whole, scattered=not on_disk, dtype=dtype)
+                else:
+                    batch.add(part, whole=whole)
+        taken = iter(batch.finish())
+        for path, count in counts.items():
+            self.fingerprints[path] = fingerprints.combine([next(taken) for _ in range(count)])
+
+    def _still_knows(self, path: str, on_disk: Mark) -> bool:
+        stamp: Any = on_disk.stamp
+        return self.marks.get(path) == on_disk and stamp[0] < self.began_ns - _FILE_CLOCK_NS
+
+    def but_for(self, other: "Survey", is_taken: Callable[[str], bool]) -> "Survey":
+        """A copy with the other's modules and slots at some paths. It cannot be a `previous`."""
+        mixed = copy.copy(self)
+        mixed._token, mixed._carried_from = object(), None
+        for name in ("modules", "marks", "fingerprints", "ties"):
+            ours, theirs = getattr(self, name), getattr(other, name)
+            sources = {path: theirs if is_taken(path) else ours for path in ours | theirs}
+            setattr(mixed, name, {p: source[p] for p, source in sources.items() if p in source})
+        return mixed
+
+    def without_objects(self) -> "Survey":
+        """A copy that has only the slots, and so keeps none of the model's objects alive."""
+        bare = copy.copy(self)
+        bare.modules, bare._visited = {}, {}
+        return bare
+
+    def modules_since(self, before: "Survey") -> dict[str, ModuleMark]:
+        """Leaves out only modules that are known to be as they were."""
+        return self._visited if self._carried_from is before._token else self.modules
+
+    def marks_since(self, before: "Survey") -> dict[str, Mark]:
+        """Leaves out only slots that are known to be as they were."""
+        return self._visited_slots if self._carried_from is before._token else self.marks
+
+    def changed_since(self, before: "Survey") -> list[str]:
+        """The slots that may differ, those that are gone last. A move to a device is no change."""
+        marks, old_marks = self.marks, before.marks
+        changed = {path for path in self.marks_since(before) if self._has_changed(path, before)}
+        for path, tied in self.ties.items():
+            if tied != before.ties.get(path) and not set(tied) <= set(before.ties.get(path, ())):
+                changed.add(path)
+        for path in before.ties.keys() & marks.keys():
+            if (
+                self.ties.get(path) != before.ties[path]
+                and marks[path][5:8] != old_marks[path][5:8]
+            ):
+                changed.add(path)
+        return in_order(marks, changed) + gone(marks, old_marks)
+
+    def _has_changed(self, path: str, before: "Survey") -> bool:
+        new, old = self.marks[path], before.marks.get(path)
+        if old is None or new[:4] != old[:4]:
+            return True
+        prints = self.fingerprints[path], before.fingerprints[path]
+        if fingerprints.differ(*prints) or (
+            new.strides != old.strides and None not in (new.strides, old.strides)
+        ):
+            return True
+        if fingerprints.are_equal(*prints) or new.note == tensors.NO_DATA:
+            return False
+        return bool(new.place == old.place and new[:-1] != old[:-1])
+
+    def differs_at(self, path: str, before: "Survey") -> bool:
+        """Whether the slot is known to have another layout or other values."""
+        if path not in self.marks or path not in before.marks:
+            return path in self.marks or path in before.marks
+        is_other = fingerprints.differ(self.fingerprints[path], before.fingerprints[path])
+        return is_other or self.marks[path][:4] != before.marks[path][:4]
+
+    def geometry(self, tied: list[str]) -> dict[str, tuple[int, str | None]]:
+        """For each of these slots: its offset in their memory, and the first that is its object."""
+        marks = [self.marks[path] for path in tied]
+        start = min(mark.address for mark in marks)
+        start -= start % max(mark.dtype.itemsize if mark.address else 1 for mark in marks)
+        firsts: dict[int, str] = {}
+        return {
+            path: (mark.address - start, firsts.setdefault(mark.identity, path))
+            for path, mark in zip(tied, marks, strict=True)
+        }
+
+    def changed_attributes(self, before: "Survey") -> Iterator[tuple[str, list[str]]]:
+        """Each module with the names of its attributes that are new, other or gone."""
+        for path, new in self.modules_since(before).items():
+            old = before.modules.get(path)
+            had, has = {} if old is None else old.attributes, new.attributes
+            if had == has:
+                continue
+            is_copy = old is not None and old.identity != new.identity
+            names = [
+                name
+                for name in {**had, **has}
+                if attribute_differs(had.get(name, ...), has.get(name, ...), is_copy)
+            ]
+            if names:
+                yield path, names
+
+    def changed_values(self, before: "Survey") -> list[str]:
+        """The paths of those attributes."""
+        changed = self.changed_attributes(before)
+        return [tree.join(owner, name) for owner, names in changed for name in names]
+
+
+def gone(new: Mapping[str, object], old: Mapping[str, object]) -> list[str]:
+    return list(filterfalse(new.__contains__, old))
+
+
+def in_order(marks: Mapping[str, object], paths: Container[str]) -> list[str]:
+    """Those of the paths that have a mark, in the model's order."""
+    return list(filter(paths.__contains__, marks))
+
+
+def _whole_up_to(marks: dict[str, Mark]) -> int:
+    room, largest = fingerprints.WHOLE_BYTES, 0
+    for size, count in sorted(Counter(map(attrgetter("size"), marks.values())).items()):
+        if (room := room - size * count) < 0:
+            break
+        largest = size
+    return largest
+
+
+def _ties(marks: dict[str, Mark]) -> dict[str, tuple[str, ...]]:
+    """Tensors in memory are tied if they overlap, and others if they are one object."""
+    paths, rows = list(marks), list(marks.values())
+    addresses = list(map(attrgetter("address"), rows))
+    groups: dict[tuple[bool, int], list[int]] = {}
+    first = reached = 0
+    for index in sorted(range(len(rows)), key=addresses.__getitem__):
+        mark, address = rows[index], addresses[index]
+        if not address:
+            if mark.identity:
+                groups.setdefault((False, mark.identity), []).append(index)
+        elif address >= reached:
+            first, reached = index, address + mark.extent
+        else:
+            groups.setdefault((True, first), [first]).append(index)
+            reached = max(reached, address + mark.extent)
+    tied = (tuple(paths[i] for i in sorted(group)) for group in groups.values() if len(group) > 1)
+    return {path: group for group in tied for path in group}
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """A survey makes many objects and no garbage, so collections would only triple its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

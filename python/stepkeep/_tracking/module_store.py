@@ -1,0 +1,310 @@
+"""One attempt's tracking of one model."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from .. import _native
+from .._artifacts import Stored
+from .._errors import Invalid, Mismatch
+from .detection import fingerprints
+from .detection.metadata import mark_of
+from .detection.scan import Survey
+from .diagnostics import Difference, Troubles, class_mismatch, mismatch
+from .model import tree
+from .model.slot import Scratch
+from .model.slots import slots_of
+from .records import checks, remade
+from .records.loading import Loader
+from .records.origin import Origin, begin, end
+from .records.record import Holders, Record, ReleasedNotes
+from .records.saving import Saver, check_storable
+from .work_ahead import WorkAhead
+
+Private: TypeAlias = list[tuple[str, _native.Artifact | None]]
+
+
+class Saved(NamedTuple):
+    """The changes to a run's artifacts that one step makes."""
+
+    public: dict[str, dict[str, Any]]
+    """The module's own artifact, which the caller sees."""
+    private: Private
+
+
+class ModuleStore:
+    """Call `restore`, then `settle` just before the first step, and then `save` after each."""
+
+    def __init__(
+        self,
+        model: Any,
+        names: Sequence[str],
+        scratch: Scratch,
+        *,
+        rebuilds: bool,
+        strict: bool,
+        root: str = "",
+        works_ahead: bool | None = False,
+    ) -> None:
+        """`names` are the steps'. `rebuilds` says whether the caller can replace modules again."""
+        if not callable(getattr(model, "get_submodule", None)):
+            raise Invalid(f"track takes a torch.nn.Module, not a {type(model).__name__}")
+        self._model, self._names, self._scratch, self._rebuilds = model, names, scratch, rebuilds
+        self._paths = {name: tree.step_path(model, name) for name in dict.fromkeys(names)}
+        checks.refuse_partitioned(model, set(self._paths.values()))
+        self._troubles = Troubles(strict=strict)
+        self._root, self._work_ahead = root, WorkAhead(works_ahead, self._troubles)
+        self._first = self._latest = Survey(model)
+        self._befores: list[Survey] = []
+        """What the step that is saved is compared with."""
+        self._next_befores: list[Survey] = []
+        self._records: list[Record] = []
+        """Of the steps that earlier attempts finished."""
+        self._awaited_classes: dict[str, str | None] = {}
+        self._set_up_classes: list[str] = []
+        self._saved_position: int | None = None
+        self._holders: Holders = {}
+        self._with_tensors: dict[int, Record] = {}
+        """The records whose other tensors are stored."""
+        self._artifacts: Mapping[str, Stored] = {}
+        self._released_notes: ReleasedNotes = {}
+        self._origin = b""
+        self.is_described = False
+        """Whether any step has a description, which format version 1 would ignore."""
+
+    def module(self, name: str) -> Any:
+        return tree.step_module(self._model, name, self._paths[name])
+
+    def state(self) -> dict[str, Any]:
+        """What every commit must keep beside the artifacts."""
+        return {"tracked": self._released_notes, "origin": self._origin}
+
+    def restore(
+        self,
+        cursor: int,
+        state: Mapping[str, Any],
+        artifacts: Mapping[str, Stored],
+        rebuild: Callable[[int], None],
+    ) -> None:
+        """Loads the first `cursor` steps, after all the checks that can be made without that.
+
+        `rebuild` is called with each one's position before its tensors are loaded.
+        """
+        live, rebuilds = self._first, self._rebuilds
+        self._artifacts, self._released_notes = artifacts, state.get("tracked", {})
+        self._origin = state.get("origin") or begin(self._root, self._model, live, self._troubles)
+        pending = {self._paths[name] for name in self._names[cursor:]}
+        check_storable(self._model, live, pending, self._troubles)
+        if not cursor:
+            return
+        origin, records = Origin.unpack(self._origin), self._read_records(cursor)
+        holders, self._records = self._holders, records
+        replaced = {path: cls for record in records for path, cls in record.classes.items()}
+        rebuilt = {path for path in replaced if path in live.modules}
+        rebuilt = {path for path in rebuilt if live.modules[path].cls != origin.classes.get(path)}
+        checks.check_safe_classes(records)
+        if not rebuilds and (wrong := checks.other_classes(live, origin, replaced, self._troubles)):
+            if self._troubles.strict or not checks.fits_as_it_is(live, holders):
+                raise class_mismatch(wrong, rebuilds=False)
+            # The code between `track` and the loop may still replace them.
+            self._troubles.not_rebuilt_yet(wrong)
+            self._awaited_classes = replaced
+        checked = [record for record in records if record.is_described or not rebuilds]
+        checks.check_layouts(live.marks, checked, holders, origin, rebuilt)
+        if differences := origin.differences(live, holders, replaced, artifacts):
+            self._troubles.another_model(differences)
+
+        loader = Loader(self._model, live, self._scratch)
+        for record in records:
+            if rebuilds:
+                rebuild(record.position)
+                if not record.is_described:
+                    checks.check_layouts(self._marks(record.path), [record], holders, origin, ())
+            if record.is_described:
+                loader.remove_unsaved(record, holders)
+            self._load(loader, record, holders)
+            loader.set_requires_grad(record.latest_requires_grad(holders))
+        after = Survey(self._model, live)
+        if rebuilds:
+            self._check_classes(after, replaced)
+            self._check_rebuild(live, after)
+        if wrong := self._not_taken(after, loader):
+            # A later step's rebuild may have replaced what an earlier step had saved.
+            after = self._reload(after, {path for path, _, _ in wrong})
+        self._latest = after
+
+    def settle(self) -> None:
+        """Takes in what the caller's set-up did between `restore` and the first step."""
+        before, live = self._latest, self.check_remade()
+        if self._records:
+            self._latest = self._undo_set_up(before, live)
+            self._next_befores = [self._latest]
+        else:
+            # It counts as part of the first step, but for the modules that it replaced.
+            old, new = before.modules, live.modules
+            paths = {p: None for p in old | new if p not in old or p not in new}
+            paths |= {p: None for p in old if p in new and old[p].cls != new[p].cls}
+            before = before.but_for(live, lambda p: tree.lies_in(p, paths)) if paths else before
+            self._latest, self._next_befores = live, [before, live]
+            self._set_up_classes = [tree.join(path, remade.CLASS) for path in paths]
+        self._first = self._first.without_objects()
+        self._work_ahead.note_threads()
+
+    def check_remade(self) -> Survey:
+        """Checks that the caller has brought back what `restore` could not."""
+        live = Survey(self._model, self._latest)
+        if self._awaited_classes:
+            self._check_classes(live, self._awaited_classes)
+        if wrong := remade.differences(remade.expected(self._records), live):
+            self._troubles.not_remade(wrong)
+        return live
+
+    def _undo_set_up(self, before: Survey, live: Survey) -> Survey:
+        """It ran before the finished steps too, so what they saved includes its work."""
+        changed = live.changed_since(before)
+        own = [path for path in changed if path in self._holders and live.differs_at(path, before)]
+        if own := [path for path in own if tree.is_within(path, self._holders[path].path)]:
+            message = (
+                "{} changed between run.track and the loop, and will be put back as the finished "
+                "steps left them; prepare the model before run.track"
+            )
+            self._troubles.not_as_saved(message, own)
+        changed += live.changed_values(before)
+        if paths := {path for path in changed if path in self._holders}:
+            live = self._reload(live, paths)
+        noted = self._holders.keys() | {p for record in self._records for p in record.requires_grad}
+        wanted = {
+            path: before.marks[path].requires_grad
+            for path in noted & before.marks.keys() & live.marks.keys()
+            if live.marks[path].requires_grad != before.marks[path].requires_grad
+        }
+        if not wanted:
+            return live
+        Loader(self._model, live, self._scratch).set_requires_grad(wanted)
+        return Survey(self._model, live)
+
+    def save(self, position: int) -> Saved:
+        """It may be called again for the same step, after a commit that failed."""
+        if position != self._saved_position:
+            self._befores = self._next_befores
+        record, after = self._record(position), Survey(self._model, self._latest)
+        record.is_described = self.is_described or bool(self._released_notes)
+        if len(self._befores) > 1:
+            record.remade = {path: remade.describe(after, path) for path in self._set_up_classes}
+        later = {self._paths[name] for name in self._names[position + 1 :]}
+        *befores, as_left = self._work_ahead.left_out(record, later, [*self._befores, after])
+        saver = Saver(self._model, record, self._troubles, rebuilds=self._rebuilds)
+        saver.save(self._first, befores, as_left)
+        self._next_befores = [as_left]
+        if position + 1 == len(self._names):
+            end(self._root)
+        return Saved({record.module_artifact: saver.own}, self._keep(record, saver, after))
+
+    def _keep(self, record: Record, saver: Saver, after: Survey) -> Private:
+        """Makes the record the latest, and drops the tensors that it has made needless."""
+        position, name = record.position, record.name
+        self._latest, self._saved_position = after, position
+        self.is_described = record.is_described
+        self._holders.update(dict.fromkeys(record.entries, record))
+        self._released_notes = {k: v for k, v in self._released_notes.items() if k != name}
+        private: Private = []
+        if record.is_described:
+            description = _native.Artifact.of_bytes(record.description())
+            private.append((record.description_artifact, description))
+        if saver.others:
+            others = _native.Artifact.of_tensors(list(saver.others.items()))
+            private.append((record.tensors_artifact, others))
+            self._with_tensors[position] = record
+        for old in [r for r in self._with_tensors.values() if not self._is_needed(r)]:
+            private.append((self._with_tensors.pop(old.position).tensors_artifact, None))
+        return private
+
+    def _record(self, position: int) -> Record:
+        name = self._names[position]
+        return Record(position=position, name=name, path=self._paths[name], is_described=False)
+
+    def _is_needed(self, record: Record) -> bool:
+        """Whether any of its other tensors is still the latest for its slot."""
+        return any(
+            self._holders[path] is record and entry.has_data and not entry.own
+            for path, entry in record.entries.items()
+        )
+
+    def _read_records(self, cursor: int) -> list[Record]:
+        records, artifacts = [self._record(position) for position in range(cursor)], self._artifacts
+        last_use = {record.name: record for record in records}
+        for record in records:
+            if record.module_artifact not in artifacts:
+                lacks = f"it lacks {record.name!r}"
+                raise Mismatch(f"the checkpoint was made without run.track: {lacks}")
+            if record.description_artifact in artifacts:
+                record.read_description(artifacts[record.description_artifact])
+                self.is_described = True
+            elif last_use[record.name] is record and tree.at(self._model, record.path):
+                record.read_header(artifacts[record.module_artifact], self.module(record.name))
+            if record.tensors_artifact in artifacts:
+                self._with_tensors[record.position] = record
+            self._holders.update(dict.fromkeys(record.entries, record))
+        return records
+
+    def _marks(self, path: str) -> dict[str, Any]:
+        top = tree.at(self._model, path)
+        return {
+            tree.join(node.path, name): mark_of(slot)
+            for node in (() if top is None else tree.walk(top))
+            for name, slot in slots_of(node).items()
+            if slot.kind != "extra"
+        }
+
+    def _load(self, loader: Loader, record: Record, paths: Collection[str]) -> None:
+        held = {path for path in record.entries if path in paths and self._holders[path] is record}
+        notes = self._released_notes.get(record.name, {})
+        loader.load(record, held, record.reader(self._artifacts), notes)
+
+    def _reload(self, live: Survey, paths: Collection[str]) -> Survey:
+        """Loads these slots again, and those that are to share their memory."""
+        loader, holders = Loader(self._model, live, self._scratch), self._holders
+        for _, record in sorted({holders[path].position: holders[path] for path in paths}.items()):
+            ties = {record.entries[path].tie for path in paths if holders[path] is record} - {None}
+            tied = [path for path, entry in record.entries.items() if entry.tie in ties]
+            self._load(loader, record, {*paths, *tied})
+        after = Survey(self._model, live)
+        wrong = self._not_taken(after, loader)
+        extra = [path for path, _, _ in wrong if holders[path].entries[path].kind == "extra"]
+        if len(extra) < len(wrong):
+            raise mismatch(wrong, "\nThey were loaded, but the model does not show them")
+        if extra:
+            self._troubles.not_as_saved("{} was loaded, but the module does not show it", extra)
+        return after
+
+    def _not_taken(self, after: Survey, loader: Loader) -> list[Difference]:
+        wrong: list[Difference] = []
+        for path, fingerprint in loader.loaded.items():
+            entry, mark = self._holders[path].entries[path], after.marks.get(path)
+            if (layout := None if mark is None else mark.layout()) != entry.layout:
+                wrong.append((path, entry.layout, layout))
+            elif fingerprints.differ(fingerprint, after.fingerprints[path]):
+                wrong.append((path, "the saved values", "other values"))
+        return wrong
+
+    def _check_classes(self, live: Survey, replaced: Mapping[str, str | None]) -> None:
+        origin = Origin.unpack(self._origin)
+        if wrong := checks.other_classes(live, origin, replaced, self._troubles):
+            raise class_mismatch(wrong, rebuilds=self._rebuilds)
+
+    def _check_rebuild(self, before: Survey, after: Survey) -> None:
+        changed = [
+            path
+            for path in after.changed_since(before)
+            if path in before.marks
+            and after.differs_at(path, before)
+            and not any(tied in self._holders for tied in before.ties.get(path, (path,)))
+        ]
+        noted = remade.expected(self._records)
+        hooks = [tree.join(path, remade.HOOKS) for path in after.modules_since(before)]
+        changed += [
+            path
+            for path in hooks
+            if path not in noted and remade.describe(after, path) != remade.describe(before, path)
+        ]
+        if changed:
+            self._troubles.not_as_saved("rebuild changed {}, which no step had changed", changed)

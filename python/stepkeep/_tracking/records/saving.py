@@ -1,0 +1,247 @@
+"""Making the record of a step, from the surveys before and after it."""
+
+from collections import defaultdict
+from collections.abc import Container, Sequence
+from typing import Any
+
+from ... import _artifacts
+from ..._errors import Invalid
+from ..._key_path import refuse
+from ..._native import RawTensor
+from ..._tensors import torch_backend
+from ..detection.scan import Survey, in_order
+from ..diagnostics import Troubles, some
+from ..model import serialization, tensors, tree
+from ..model.slot import OFFLOADED, REGISTERED, Slot
+from ..model.slots import slots_of
+from .record import Entry, Record
+from .structure import Structure
+
+
+class Saver:
+    """Fills `record`, and gathers the tensors for its two artifacts. They are not copied."""
+
+    def __init__(self, model: Any, record: Record, troubles: Troubles, *, rebuilds: bool) -> None:
+        self._model, self._record, self._troubles = model, record, troubles
+        self._rebuilds = rebuilds
+        self._slots: dict[str, dict[str, Slot]] = {}
+        self._keys: dict[tuple[object, ...], str] = {}
+        self.own: dict[str, Any] = {}
+        self.others: dict[str, RawTensor] = {}
+
+    def save(self, first: Survey, befores: Sequence[Survey], after: Survey) -> None:
+        """Saves what differs from any of `befores`, the last of which is of the step's beginning.
+
+        `first` is of the model as this attempt got it.
+        """
+        record, before = self._record, befores[0]
+        structure = Structure(record, self._troubles, befores, after, rebuilds=self._rebuilds)
+        replaced = structure.note_classes()
+        structure.note_hooks()
+        for path in structure.note_attributes():
+            self._save_attribute(path, after)
+        changed = list(dict.fromkeys(path for b in befores for path in after.changed_since(b)))
+        prefixes = self._prefixes()
+        for path in self._to_save(changed, replaced, first, after):
+            mark, slot = after.marks[path], self._slot(path)
+            is_own = tree.is_within(path, record.path) and mark.kind in REGISTERED
+            key = tree.join(prefixes[id(slot.module)], slot.name) if is_own else None
+            try:
+                record.entries[path] = self._entry(path, slot, key, first, after)
+            except Invalid as error:
+                if is_own:
+                    raise
+                self._troubles.unsaved(f"step {record.name!r} changed what is not saved: {error}")
+        for path in changed:
+            if path not in after.marks and path not in record.entries:
+                record.entries[path] = Entry(kind="gone", leaves_none=self._is_none(path))
+        for old in befores:
+            for path, mark in after.marks_since(old).items():
+                if mark[-1] != old.marks.get(path, mark)[-1] and path not in record.entries:
+                    record.requires_grad[path] = mark.requires_grad
+        self._note_ties(after)
+        self._check(before, after)
+        record.is_described |= not self._is_plain(before, after)
+
+    def save_only(self, paths: list[str], after: Survey) -> None:
+        """For a step with no module. Where each tensor lies is left to the attempt that loads."""
+        for path in paths:
+            self._record.entries[path] = (
+                self._entry(path, self._slot(path), None, after, after)
+                if path in after.marks
+                else Entry(kind="gone", leaves_none=self._is_none(path))
+            )
+        self._note_ties(after)
+
+    def _save_attribute(self, path: str, after: Survey) -> None:
+        owner, name = tree.parent(path), tree.leaf(path)
+        if name in after.modules[owner].attributes:
+            value = vars(self._node(owner).module)[name]
+            self._record.entries[path] = Entry(kind="value", tree=self._tree(path, value))
+        else:
+            self._record.entries[path] = Entry(kind="gone")
+
+    def _to_save(
+        self, changed: list[str], replaced: set[str], first: Survey, after: Survey
+    ) -> list[str]:
+        paths = {path for path in changed if path in after.marks}
+        # A module comes back from its offloader whole.
+        whole = replaced | {tree.parent(path) for path in paths if _was_moved(path, first, after)}
+        for owner in whole:
+            paths.update(tree.join(owner, name) for name in self._slots_at(owner))
+        if (top := tree.at(self._model, self._record.path)) is not None:
+            for node in tree.walk(top):
+                slots = self._slots[node.path] = slots_of(node)
+                paths.update(
+                    tree.join(node.path, name) for name in slots if slots[name].kind != "attribute"
+                )
+        paths.update(tied for path in paths & after.ties.keys() for tied in after.ties[path])
+        return in_order(after.marks, paths)
+
+    def _entry(self, path: str, slot: Slot, key: str | None, first: Survey, after: Survey) -> Entry:
+        mark = after.marks[path]
+        entry = Entry(kind=mark.kind, layout=mark.layout())
+        if mark.kind == "extra":
+            entry.tree = self._tree(path, slot.read())
+            return entry
+        entry.requires_grad = mark.requires_grad
+        if not entry.has_data:
+            if mark.dtype is not None and mark.place == "meta":
+                entry.meta = torch_backend.dtype_name(mark.dtype), list(mark.shape)
+            return entry
+        entry.place, entry.moved = mark.place, _was_moved(path, first, after)
+        entry.strides = None if mark.strides is None else list(mark.strides)
+        value = slot.read()
+        if tensors.is_sharded(value):
+            entry.sharding, value = _sharding(value), tensors.local(value)
+        if not tensors.is_plain(value):
+            entry.tree = self._tree(path, value)
+            return entry
+        entry.own = key is not None
+        twin = (entry.own, mark.kind == "parameter", mark.identity or path)
+        if twin not in self._keys:
+            raw = _artifacts._raw(key or path, value, path) if key is None else None
+            self._keys[twin] = key or path
+            if raw is None:
+                self.own[key or path] = value
+            else:
+                self.others[path] = raw
+        entry.key = self._keys[twin]
+        return entry
+
+    def _tree(self, path: str, value: object) -> Any:
+        keys: dict[int, str] = {}
+
+        def put(raw: RawTensor) -> str:
+            if raw.dtype == "C128":
+                raise refuse(path, "holds a complex128 tensor, which safetensors cannot")
+            self.others[keys.setdefault(id(raw), f"{path}/{len(keys)}")] = raw
+            return keys[id(raw)]
+
+        return serialization.to_tree(value, path, put, self._record.needs)
+
+    def _note_ties(self, after: Survey) -> None:
+        entries, groups = self._record.entries, defaultdict(list)
+        for path in entries.keys() & after.ties.keys():
+            groups[after.ties[path]].append(path)
+        for group in groups:
+            paths = [path for path in group if path in entries]
+            for path, (offset, same_as) in after.geometry(paths).items():
+                entry = entries[path]
+                entry.tie, entry.offset, entry.same_as = paths[0], offset, same_as
+
+    def _check(self, before: Survey, after: Survey) -> None:
+        record, troubles = self._record, self._troubles
+        own = {p: e for p, e in record.entries.items() if tree.is_within(p, record.path)}
+        if empty := [p for p, e in own.items() if e.layout == tensors.NO_DATA]:
+            troubles.no_data(record.name, empty)
+        for path, why in after.unreadable.items():
+            if tree.is_within(path, record.path):
+                troubles.unreadable(path, why)
+        sharded = [path for path, entry in record.entries.items() if entry.sharding]
+        if (
+            sharded
+            and not self._rebuilds
+            and not any("of [" in m.note for m in before.marks.values())
+        ):
+            troubles.needs_rebuild("sharding", record.name, f"distributed {some(sharded)}")
+
+    def _is_plain(self, before: Survey, after: Survey) -> bool:
+        """Whether copying the module's artifact into the module gives all that the step did."""
+
+        def is_plain(path: str, entry: Entry) -> bool:
+            if not entry.own or entry.tie or entry.sharding or entry.place in OFFLOADED:
+                return False
+            old, new = before.marks.get(path), after.marks[path]
+            is_same = old is not None and old[:6] == new[:6] and path not in before.ties
+            return is_same and old is not None and old.requires_grad == new.requires_grad
+
+        record = self._record
+        if record.classes or record.requires_grad or record.remade:
+            return False
+        if not all(is_plain(*item) for item in record.entries.items()):
+            return False
+        return list(record.entries) == in_order(before.marks, record.entries)
+
+    def _prefixes(self) -> dict[int, str]:
+        """The names in the step's module, wrappers included, as its `state_dict()` has them."""
+        if tree.at(self._model, self._record.path) is None:
+            return {}
+        top = tree.step_module(self._model, self._record.name, self._record.path)
+        return {id(module): name for name, module in top.named_modules()}
+
+    def _is_none(self, path: str) -> bool:
+        if (node := tree.at(self._model, tree.parent(path))) is None:
+            return False
+        return any(tree.leaf(path) in c for c in (node.module._parameters, node.module._buffers))
+
+    def _slot(self, path: str) -> Slot:
+        return self._slots_at(tree.parent(path))[tree.leaf(path)]
+
+    def _slots_at(self, owner: str) -> dict[str, Slot]:
+        if owner not in self._slots:
+            self._slots[owner] = slots_of(self._node(owner))
+        return self._slots[owner]
+
+    def _node(self, path: str) -> tree.Node:
+        if (node := tree.at(self._model, path)) is None:
+            raise Invalid(f"the module {path!r} went while it was saved; run.defer such work")
+        return node
+
+
+def check_storable(model: Any, live: Survey, modules: Container[str], troubles: Troubles) -> None:
+    """Tries one tensor of each kind that these modules hold, so that trouble shows before work."""
+    samples: dict[object, str] = {}
+    for path, mark in live.marks.items():
+        kind = (mark.dtype, mark.note.partition("of [")[0])
+        if kind not in samples and mark.kind in REGISTERED and tree.lies_in(path, modules):
+            samples[kind] = path
+    for path in samples.values():
+        mark, node = live.marks[path], tree.at(model, tree.parent(path))
+        if node is not None and mark.note != tensors.NO_DATA:
+            try:
+                if tensors.is_plain(
+                    tensor := tensors.local(slots_of(node)[tree.leaf(path)].tensor)
+                ):
+                    empty = torch_backend.require().empty(0, dtype=tensor.dtype, device="cpu")
+                    _artifacts._raw(path, empty, path)
+                else:
+                    serialization.to_tree(tensor, path, lambda raw: "")
+            except Invalid as error:
+                troubles.unsaved(f"unless its step converts it, the run will fail there: {error}")
+    for path, why in live.unreadable.items():
+        if tree.lies_in(path, modules):
+            troubles.unreadable(path, why)
+
+
+def _was_moved(path: str, first: Survey, after: Survey) -> bool:
+    return path in first.marks and first.marks[path].place != after.marks[path].place
+
+
+def _sharding(tensor: Any) -> dict[str, Any]:
+    return {
+        "mesh": tensor.device_mesh.mesh.tolist(),
+        "placements": list(map(str, tensor.placements)),
+        "shape": list(tensor.shape),
+        "strides": list(tensor.stride()),
+    }

@@ -1,0 +1,1 @@
+"""Converts states and identities to the library's value tree, and back."""

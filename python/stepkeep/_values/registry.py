@@ -1,0 +1,85 @@
+"""The types that a program lets into its state, by name."""
+
+import dataclasses
+import enum
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from .._errors import Invalid
+from .._key_path import check_name
+
+T = TypeVar("T")
+
+_RESERVED = ("numpy.", "python.", "stepkeep.", "torch.")
+
+
+class Registered(NamedTuple):
+    cls: type
+    name: str
+    encode: Callable[[Any], object]
+    decode: Callable[[Any], object]
+    only_assigns: bool = False
+    """Whether `decode` is known to keep its fields without looking at them."""
+
+
+by_type: dict[type, Registered] = {}
+by_name: dict[str, Registered] = {}
+
+
+def register(
+    cls: type[T],
+    name: str,
+    encode: Callable[[T], object] | None = None,
+    decode: Callable[[Any], T] | None = None,
+) -> type[T]:
+    """Lets instances of exactly `cls` be part of a state. Call it before the run resumes.
+
+    `name` is stored in place of any code, so keep it when the class is renamed. `encode` turns
+    an instance into something that a state can hold, and `decode` turns that back. Dataclasses,
+    named tuples and enums need neither. A run tries `decode` once, on a copy, so it must change
+    nothing else. Returns `cls`.
+    """
+    if not (isinstance(cls, type) and isinstance(name, str) and name):
+        raise Invalid("register takes a class, and then a name")
+    check_name(name, "a type's name")
+    if name.startswith(_RESERVED):
+        raise Invalid(f"the name {name!r} is reserved, as are all that begin with {_RESERVED}")
+    # A class that is defined again, as in a notebook, may take its own name over.
+    other = by_name[name].cls if name in by_name else cls
+    if (other.__module__, other.__qualname__) != (cls.__module__, cls.__qualname__):
+        raise Invalid(f"the name {name!r} is registered for {other.__qualname__} already")
+    if encode is not None and decode is not None:
+        registered = Registered(cls, name, encode, decode)
+    elif encode is None and decode is None:
+        registered = Registered(cls, name, *_default_codec(cls))
+    else:
+        raise Invalid("give both encode and decode, or neither")
+    by_type[cls] = by_name[name] = registered
+    return cls
+
+
+def _default_codec(cls: Any) -> tuple[Callable[[Any], object], Callable[[Any], object], bool]:
+    if issubclass(cls, enum.Enum):
+        return (lambda member: member.value), cls, False
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        return (lambda value: value._asdict()), (lambda fields: cls(**fields)), False
+    if not dataclasses.is_dataclass(cls):
+        raise Invalid(f"{cls.__qualname__} is no dataclass, so it needs encode and decode")
+    names = [field.name for field in dataclasses.fields(cls)]
+    blank: Any = cls
+
+    def encode(value: Any) -> object:
+        if others := sorted(getattr(value, "__dict__", {}).keys() - set(names)):
+            raise Invalid(f"{others} are not fields, and would be lost; give encode and decode")
+        return {name: getattr(value, name) for name in names}
+
+    def decode(fields: dict[str, object]) -> object:
+        if fields.keys() != set(names):
+            raise Invalid(f"the checkpoint has the fields {list(fields)}, the class has {names}")
+        # Not through `__init__`: `__post_init__` would act on the values a second time.
+        value = blank.__new__(blank)
+        for name, field in fields.items():
+            object.__setattr__(value, name, field)
+        return value
+
+    return encode, decode, True
