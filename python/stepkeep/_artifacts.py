@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from . import _native
 from ._errors import Invalid
-from ._key_path import Place, check_name, refuse, type_name
+from ._key_path import KeyPath, check_name, refuse, type_name
 from ._tensors import numpy_backend, torch_backend
 
 PRIVATE = "__stepkeep__/"
@@ -113,7 +113,9 @@ def to_native(name: str, value: Artifact) -> _native.Artifact:
         return _native.Artifact.of_file(value.path, True)
     if isinstance(value, dict | Mapping):
         torch_backend.synchronize()
-        tensors = [(k, _raw(k, tensor, (("artifacts", name), k))) for k, tensor in value.items()]
+        tensors = [
+            (k, raw_tensor(k, tensor, (("artifacts", name), k))) for k, tensor in value.items()
+        ]
         return _native.Artifact.of_tensors(tensors)
     if isinstance(value, os.PathLike):
         return _native.Artifact.of_file(value, False)
@@ -123,25 +125,25 @@ def to_native(name: str, value: Artifact) -> _native.Artifact:
     return _native.Artifact.of_bytes(view if view.c_contiguous and view.ndim else view.tobytes())
 
 
-def _raw(key: object, tensor: Any, place: Place) -> _native.RawTensor:
+def raw_tensor(key: object, tensor: Any, where: KeyPath) -> _native.RawTensor:
     if not isinstance(key, str):
-        raise refuse(place, "needs a str as its name")
+        raise refuse(where, "needs a str as its name")
     check_name(key, "a tensor's name")
     if key == "__metadata__":
-        raise refuse(place, "has a name that safetensors reserves")
-    raw = _find(tensor, place)
+        raise refuse(where, "has a name that safetensors reserves")
+    raw = _find(tensor, where)
     if raw.dtype == "C128":
-        raise refuse(place, "is complex128, which safetensors cannot hold; only a state can")
+        raise refuse(where, "is complex128, which safetensors cannot hold; only a state can")
     return raw
 
 
-def _find(tensor: Any, place: Place) -> _native.RawTensor:
+def _find(tensor: Any, where: KeyPath) -> _native.RawTensor:
     if (plain := torch_backend.plain(tensor)) is not None:
         return plain
     if torch_backend.is_tensor(tensor):
-        return torch_backend.find(tensor, place).raw()
+        return torch_backend.find(tensor, where).raw()
     if not numpy_backend.is_array(tensor):
-        raise refuse(place, f"is a {type_name(tensor)}, not a tensor or an array")
+        raise refuse(where, f"is a {type_name(tensor)}, not a tensor or an array")
     if not numpy_backend.is_plain(tensor):
-        raise refuse(place, f"is an array of {tensor.dtype}, which safetensors cannot hold")
-    return numpy_backend.find(tensor, place).raw()
+        raise refuse(where, f"is an array of {tensor.dtype}, which safetensors cannot hold")
+    return numpy_backend.find(tensor, where).raw()

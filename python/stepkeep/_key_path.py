@@ -6,7 +6,7 @@ from typing import TypeAlias
 from ._errors import Invalid
 
 # A root's name, or a parent and a key. It becomes text only if something goes wrong.
-Place: TypeAlias = "str | tuple[Place, object]"
+KeyPath: TypeAlias = "str | tuple[KeyPath, object]"
 
 A_KEY = object()
 """Stands for the key in the place of a value that is itself a key."""
@@ -14,20 +14,20 @@ A_KEY = object()
 _NAME_BYTES = 4096
 
 
-def describe(place: Place) -> str:
+def describe(where: KeyPath) -> str:
     """For example `state["cache"][3]`."""
-    if isinstance(place, str):
-        return place
-    parent, key = place
+    if isinstance(where, str):
+        return where
+    parent, key = where
     if key is A_KEY:
         return f"a key of {describe(parent)}"
     shown = json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
     return f"{describe(parent)}[{shown}]"
 
 
-def refuse(place: Place, why: str) -> Invalid:
+def refuse(where: KeyPath, why: str) -> Invalid:
     """`why` reads after the place."""
-    return Invalid(f"{describe(place)} {why}")
+    return Invalid(f"{describe(where)} {why}")
 
 
 def type_name(value: object) -> str:
@@ -35,11 +35,11 @@ def type_name(value: object) -> str:
     return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
 
 
-def check_text(text: str, place: Place) -> str:
+def check_text(text: str, where: KeyPath) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise refuse(place, "has text that is not valid Unicode") from None
+        raise refuse(where, "has text that is not valid Unicode") from None
     return text
 
 

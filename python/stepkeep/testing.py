@@ -8,7 +8,7 @@ from typing import Any
 
 from . import _native
 from ._errors import Invalid, NotFound
-from ._key_path import Place, describe
+from ._key_path import KeyPath, describe
 from ._loop.run import root_under_test
 from ._native import Device, RawTensor, Record
 from ._tensors import numpy_backend, torch_backend
@@ -76,27 +76,27 @@ def _summary(result: Any) -> dict[str, object]:
         raise AssertionError(f"the job's result cannot be compared: {error} ({advice})") from None
 
 
-def _reduce(value: Any, place: Place) -> tuple[str, object] | None:
+def _reduce(value: Any, where: KeyPath) -> tuple[str, object] | None:
     torch = torch_backend.loaded()
     if torch is not None and isinstance(value, torch.nn.Module):
-        return "module", digests.of_model(value, place)
+        return "module", digests.of_model(value, where)
     if torch_backend.is_tensor(value):
-        return "tensor", digests.of_tensor(value, place)
+        return "tensor", digests.of_tensor(value, where)
     if callable(getattr(value, "state_dict", None)):
         return "state_dict", dict(value.state_dict())
     return None
 
 
-def _leaves(node: Any, place: Place) -> Iterator[tuple[str, object]]:
+def _leaves(node: Any, where: KeyPath) -> Iterator[tuple[str, object]]:
     if isinstance(node, Record):
-        yield f"the type of {describe(place)}", node.name
-        yield from _leaves(node.value, place)
+        yield f"the type of {describe(where)}", node.name
+        yield from _leaves(node.value, where)
     elif isinstance(node, dict | list | tuple):
         for key, item in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _leaves(item, (place, key))
+            yield from _leaves(item, (where, key))
     elif isinstance(node, RawTensor):
-        yield describe(place), (node.dtype, node.shape, node.order, node.digest())
+        yield describe(where), (node.dtype, node.shape, node.order, node.digest())
     elif isinstance(node, float):
-        yield describe(place), struct.pack("d", node)
+        yield describe(where), struct.pack("d", node)
     else:
-        yield describe(place), (node.tag if isinstance(node, Device) else node,)
+        yield describe(where), (node.tag if isinstance(node, Device) else node,)

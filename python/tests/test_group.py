@@ -61,7 +61,7 @@ def test_ranks_fail_and_resume_together_through_the_store(root, groups):
 
 def test_messages_arrive_in_order_and_leave_the_store(store, groups):
     members = [Group(group) for group in groups]
-    on_ranks(Group.meet, members)
+    on_ranks(Group.rendezvous, members)
     keys, messages = store.num_keys(), [b"", b"\0\xff", bytes(5000)]
     for _ in range(20):
         assert on_ranks(Group.all_gather, members, messages) == [messages] * RANKS
@@ -71,7 +71,7 @@ def test_messages_arrive_in_order_and_leave_the_store(store, groups):
 
 def test_rank_that_never_comes_is_named_at_the_timeout(groups):
     members = [Group(group) for group in groups]
-    on_ranks(Group.meet, members)
+    on_ranks(Group.rendezvous, members)
 
     def wait(rank):
         groups[rank]._get_backend(torch.device("cuda")).options._timeout = timedelta(seconds=0.3)

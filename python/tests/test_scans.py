@@ -1,10 +1,10 @@
-"""A survey that passes over unchanged subtrees sees all that a whole one sees."""
+"""A scan that passes over unchanged subtrees sees all that a whole one sees."""
 
 import sys
 
 import pytest
 import torch
-from stepkeep._tracking.detection.scan import Survey
+from stepkeep._tracking.detection.scan import Scan
 from torch import nn
 
 
@@ -55,20 +55,20 @@ EDITS = {
 }
 
 
-def noted(survey):
-    return list(survey.modules.items()), list(survey.marks.items()), survey.fingerprints
+def noted(scan):
+    return list(scan.modules.items()), list(scan.infos.items()), scan.fingerprints
 
 
-@pytest.mark.parametrize("edit", EDITS)
+@pytest.info.parametrize("edit", EDITS)
 def test_only_the_way_to_an_edit_is_visited_and_nothing_is_missed(edit):
     model = build()
-    # The first survey learns how large a tensor may be and still be hashed whole.
-    before = Survey(model, Survey(model))
+    # The first scan learns how large a tensor may be and still be hashed whole.
+    before = Scan(model, Scan(model))
     with torch.no_grad():
         EDITS[edit](model[1][1])
-    after = Survey(model, before)
+    after = Scan(model, before)
     assert after.modules_since(before).keys() - {"1.1.after"} == {"", "1", "1.1"}
-    assert noted(after) == noted(Survey(model, Survey(build(), before)))
+    assert noted(after) == noted(Scan(model, Scan(build(), before)))
     assert noted(after) != noted(before)
 
 
@@ -80,15 +80,15 @@ def test_interrupt_during_the_native_scan_is_raised(monkeypatch):
         sys.modules["stepkeep._tracking.detection.incremental"], "_is_usual_module", interrupted
     )
     with pytest.raises(KeyboardInterrupt):
-        Survey(build())
+        Scan(build())
 
 
-@pytest.mark.parametrize("in_python", [False, True])
-def test_memory_that_a_tensor_lets_go_during_a_survey_is_not_read(start, in_python):
+@pytest.info.parametrize("in_python", [False, True])
+def test_memory_that_a_tensor_lets_go_during_a_scan_is_not_read(start, in_python):
     """The last module does what a prefetching thread may do at that moment."""
     code = f"""
         import torch
-        from stepkeep._tracking.detection.scan import Survey
+        from stepkeep._tracking.detection.scan import Scan
 
         model = torch.nn.Sequential(torch.nn.Linear(4096, 4096), torch.nn.Linear(2, 2))
 
@@ -100,7 +100,7 @@ def test_memory_that_a_tensor_lets_go_during_a_survey_is_not_read(start, in_pyth
                 return function(*arguments, **keywords or {{}})
 
         with Swapping():
-            Survey(model)
+            Scan(model)
         assert model[0].weight.numel() == 1
     """
     assert start(code).wait() == 0

@@ -1,6 +1,6 @@
-//! One number for each subtree of a torch model, which changes whenever a survey of it would.
+//! One number for each subtree of a torch model, which changes whenever a scan of it would.
 //!
-//! Surveying 50,000 tensors in Python takes seconds. With these numbers a survey visits only the
+//! Scanning 50,000 tensors in Python takes seconds. With these numbers a scan visits only the
 //! subtrees that changed. A subtree with anything unusual in it gets no number and is always visited.
 
 use std::collections::HashMap;
@@ -48,7 +48,7 @@ impl Signatures {
         // Signatures are never stored, so they can use a faster hash than fingerprints do.
         let digests = digests_while(model.py(), XxHash3_64::oneshot, |add_run| {
             let found = &mut found;
-            Scan {
+            Visitor {
                 rules,
                 found,
                 add_run,
@@ -103,13 +103,13 @@ struct Found<'py> {
 /// The error is for what is unusual, and holds the exception if one showed that.
 type Usual<T> = Result<T, Option<PyErr>>;
 
-struct Scan<'a, 'py> {
+struct Visitor<'a, 'py> {
     rules: Rules<'py>,
     found: &'a mut Found<'py>,
     add_run: &'a mut dyn FnMut(Elements),
 }
 
-impl<'py> Scan<'_, 'py> {
+impl<'py> Visitor<'_, 'py> {
     fn visit(&mut self, module: &Bound<'py, PyAny>, depth: usize) -> usize {
         if let Some(place) = self.found.places.get(&address(module)) {
             return *place;

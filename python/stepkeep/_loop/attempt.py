@@ -48,7 +48,7 @@ class Attempt:
                 other.engine.wait_until_closed()
             other._forget_if_closed()
         if self._group is not None:
-            self._group.meet()
+            self._group.rendezvous()
         weak = None if listener is None else _weakly(listener)
         engine = self._engine = _native.Engine(self._settings, weak, self._group)
         _holding.add(self)

@@ -39,15 +39,15 @@ class Group:
         self._done = 0
         """How many collectives have ended."""
         self._prefix: str | None = None
-        self._parted = False
+        self._has_ended = False
         backends = dist.get_backend_config(group).split(",")
         self._has_cpu = any(backend.startswith("cpu:") for backend in backends)
 
-    def meet(self) -> None:
+    def rendezvous(self) -> None:
         """Agrees on names in the store, which may outlive an attempt."""
         own = _GREETING + uuid.uuid4().hex.encode()
         if not self._has_cpu:
-            self._collective(lambda: self._meet_in_store(own.decode()))
+            self._collective(lambda: self._rendezvous_in_store(own.decode()))
             return
         # Ranks that gave up an earlier run in this process may have left one collective waiting.
         for _ in range(2):
@@ -75,20 +75,20 @@ class Group:
             raise Invalid(f"this group cannot send tensors on the CPU; {advice}")
         return self._group
 
-    def part(self) -> None:
+    def end_together(self) -> None:
         """All ranks have ended the run together."""
-        self._parted = True
+        self._has_ended = True
 
     def leave(self, cursor: int, error: BaseException | None) -> None:
         """Makes the next all-gather of the other ranks fail. It does not wait for them."""
-        if self._parted:
+        if self._has_ended:
             return
-        self._parted = True
+        self._has_ended = True
         if (other := self._left()) is None:
             reason = (
                 f"{type(error).__name__}: {error}" if error else f"it left after {cursor} steps"
             )
-            self._say("left", json.dumps([self.rank, self._done, reason[:2000]]))
+            self._post("left", json.dumps([self.rank, self._done, reason[:2000]]))
         elif error is not None and not isinstance(error, Error):
             # Most likely one of the job's own collectives has failed for want of that rank.
             error.add_note(f"stepkeep: before this, {other}")
@@ -97,7 +97,7 @@ class Group:
         try:
             messages = exchange()
         except RuntimeError as error:
-            self._parted = True
+            self._has_ended = True
             raise self._left() or self._absent(error) from error
         self._done += 1
         return messages
@@ -115,7 +115,7 @@ class Group:
 
         return self._collective(exchange)
 
-    def _meet_in_store(self, own: str) -> list[bytes]:
+    def _rendezvous_in_store(self, own: str) -> list[bytes]:
         """Each rank asks rank 0 under a new name, so no answer to an earlier attempt fits."""
         store = self._group.get_group_store()
 
@@ -163,38 +163,38 @@ class Group:
             time.sleep(min(0.005, (now - began) / 8))
             if now - looked > _SLOW_S:
                 if looked == began:
-                    self._say(f"waiting/{self.rank}", str(self._done))
+                    self._post(f"waiting/{self.rank}", str(self._done))
                 looked = now
                 if left := self._left():
                     raise left
 
     def _left(self) -> RankFailed | None:
-        if (said := self._hear("left")) is not None:
-            rank, done, reason = json.loads(said)
+        if (posted := self._read("left")) is not None:
+            rank, done, reason = json.loads(posted)
             # One that left after this collective has played its part in it.
             if done <= self._done:
                 return RankFailed(f"rank {rank} failed: {reason}", rank)
         return None
 
     def _absent(self, error: RuntimeError) -> RankFailed:
-        self._say(f"waiting/{self.rank}", str(self._done))
+        self._post(f"waiting/{self.rank}", str(self._done))
         # The others that are alive say so within this time, if they have reached the collective.
         time.sleep(5 * _SLOW_S)
         waiting = str(self._done)
-        absent = [rank for rank in range(self.size) if self._hear(f"waiting/{rank}") != waiting]
+        absent = [rank for rank in range(self.size) if self._read(f"waiting/{rank}") != waiting]
         if not absent or self.rank in absent:
             return RankFailed(f"the ranks could not meet: {error}")
         if len(absent) > 1:
             return RankFailed(f"ranks {absent} have not come, and one may have died: {error}")
         return RankFailed(f"rank {absent[0]} did not come, or has died: {error}", absent[0])
 
-    def _say(self, name: str, text: str) -> None:
+    def _post(self, name: str, text: str) -> None:
         # The store may have gone with the rank that served it.
         with suppress(RuntimeError):
             if self._prefix is not None:
                 self._group.get_group_store().set(f"{self._prefix}/{name}", text)
 
-    def _hear(self, name: str) -> str | None:
+    def _read(self, name: str) -> str | None:
         with suppress(RuntimeError):
             store, key = self._group.get_group_store(), f"{self._prefix}/{name}"
             if self._prefix is not None and store.check([key]):

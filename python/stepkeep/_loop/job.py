@@ -8,7 +8,7 @@ from .._errors import Invalid, Mismatch
 from .._tensors import torch_backend
 from .._values import global_rng
 from .._values.decode import decode
-from .._values.decoder_check import Trials
+from .._values.decoder_check import DecoderCheck
 from .._values.encode import Encoder, encode
 from .deferred import Deferred
 
@@ -35,7 +35,7 @@ class Job:
         self._saves_rng = rng
         self._rng: dict[str, Any] | None = None
         self._ready = False
-        self._trials = Trials()
+        self._decoder_check = DecoderCheck()
 
     def quiesce(self) -> None:
         self.deferred.quiesce()
@@ -66,7 +66,7 @@ class Job:
         tree = encoder.encode(state, "state")
         if isinstance(tree, dict) and _OURS in tree:
             raise Invalid(f"the key {_OURS!r} of a state is stepkeep's own")
-        self._trials.run(encoder.samples.values())
+        self._decoder_check.run(encoder.samples.values())
         return tree
 
     def _pack(self, state: object, extras: dict[str, Any]) -> object:

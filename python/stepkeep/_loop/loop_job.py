@@ -73,7 +73,7 @@ class LoopJob(Job):
             self._rebuilding = None
         self._store = store
         if self._ready:
-            store.settle()
+            store.absorb_set_up()
 
     def track_changes(self, model: object, replicas: object) -> ChangeStore:
         """It looks at the model now. `resume_changes` must follow, once the run has its steps."""
@@ -111,7 +111,7 @@ class LoopJob(Job):
 
     def before_steps(self) -> None:
         if self._store is not None and not self._ready:
-            self._store.settle()
+            self._store.absorb_set_up()
         super().before_steps()
 
     def after_step(self, name: str, cursor: int) -> None:

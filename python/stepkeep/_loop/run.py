@@ -287,7 +287,7 @@ class Run:
                 self._job.check_at_end()
             reason = self._entered().finish()
             if self._group is not None and (reason is not None or self._cursor == steps):
-                self._group.part()
+                self._group.end_together()
             self._close()
         except BaseException as error:
             self._close(error)

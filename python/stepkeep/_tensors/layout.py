@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .._key_path import Place, refuse
+from .._key_path import KeyPath, refuse
 from .._native import RawTensor
 
 
@@ -29,12 +29,12 @@ class View(NamedTuple):
     def dense_bytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
-    def check_size(self, place: Place) -> None:
+    def check_size(self, where: KeyPath) -> None:
         """Refuses an expanded view whose dense copy could never be made."""
         size = self.dense_bytes()
         if 0 in self.strides and size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
             why = f"is expanded to {size} bytes, more than this machine's memory"
-            raise refuse(place, f"{why}; give it as it was before it was expanded")
+            raise refuse(where, f"{why}; give it as it was before it was expanded")
 
 
 class Found(NamedTuple):

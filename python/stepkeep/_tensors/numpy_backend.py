@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from .._errors import Error
-from .._key_path import Place, refuse, type_name
+from .._key_path import KeyPath, refuse, type_name
 from .._native import RawTensor
 from .layout import Found, View, inverse, order_of
 
@@ -53,24 +53,24 @@ def is_plain(array: Any) -> bool:
     return array.dtype.str in _DTYPES and array.dtype.kind != "V"
 
 
-def describe_dtype(dtype: Any, place: Place) -> object:
+def describe_dtype(dtype: Any, where: KeyPath) -> object:
     """A description of a dtype that the format lacks: text, dates, records, big-endian."""
     formats = loaded().lib.format
     if not dtype.hasobject and dtype.kind != "T":
         description = formats.dtype_to_descr(dtype)
         if formats.descr_to_dtype(description) == dtype:
             return description
-    raise refuse(place, f"is an array of {dtype}, which cannot be stored")
+    raise refuse(where, f"is an array of {dtype}, which cannot be stored")
 
 
-def find(array: Any, place: Place) -> Found:
+def find(array: Any, where: KeyPath) -> Found:
     """An array that is not plain becomes bytes, with one more dimension."""
     numpy = loaded()
     if type(array) is not numpy.ndarray:
-        raise refuse(place, f"is a {type_name(array)}; give its data as a plain array")
+        raise refuse(where, f"is a {type_name(array)}; give its data as a plain array")
     address = array.__array_interface__["data"][0]
     view = View("cpu", address, str(array.dtype), array.shape, array.strides, array.itemsize)
-    view.check_size(place)
+    view.check_size(where)
 
     def raw() -> RawTensor:
         dtype, shape = _DTYPES.get(array.dtype.str, ""), list(array.shape)

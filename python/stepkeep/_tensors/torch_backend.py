@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from .._errors import Error
-from .._key_path import Place, refuse, type_name
+from .._key_path import KeyPath, refuse, type_name
 from .._native import RawTensor
 from .layout import Found, View, dense_strides, order_of
 
@@ -117,12 +117,12 @@ def plain(tensor: Any) -> RawTensor | None:
     dtype, address = _plain_dtype(tensor.dtype), tensor.data_ptr()
     if dtype is None or not address or not tensor.nbytes:
         return None
-    if _is_cut(tensor, tensor.nbytes):
+    if is_truncated(tensor, tensor.nbytes):
         return None
     return RawTensor.at(dtype, tensor.shape, address, tensor.nbytes, tensor.detach())
 
 
-def _is_cut(tensor: Any, span: int) -> bool:
+def is_truncated(tensor: Any, span: int) -> bool:
     """Whether its storage was released or shrunk, as offloaders do, so that reading would crash."""
     end = tensor.storage_offset() * tensor.itemsize + span
     return bool(end > tensor.untyped_storage().nbytes())
@@ -134,25 +134,25 @@ def _plain_dtype(dtype: object) -> str | None:
     return None if stored == "F4" else stored
 
 
-def find(tensor: Any, place: Place) -> Found:
+def find(tensor: Any, where: KeyPath) -> Found:
     torch = loaded()
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-        raise refuse(place, f"is a {type_name(tensor)}; give its data as a plain tensor")
+        raise refuse(where, f"is a {type_name(tensor)}; give its data as a plain tensor")
     if tensor.is_meta:
-        raise refuse(place, "is a meta tensor, which has no data")
+        raise refuse(where, "is a meta tensor, which has no data")
     if tensor.layout != torch.strided or tensor.is_nested:
-        raise refuse(place, "is a sparse or nested tensor; give its parts as dense ones")
+        raise refuse(where, "is a sparse or nested tensor; give its parts as dense ones")
     dtype, shape = signature(tensor)
     if dtype not in _NAMES or (dtype == "F4" and not (shape and tensor.is_contiguous())):
-        raise refuse(place, f"is a {tensor.dtype} tensor, which cannot be stored as it is")
+        raise refuse(where, f"is a {tensor.dtype} tensor, which cannot be stored as it is")
     last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    if tensor.numel() and _is_cut(tensor, (last + 1) * tensor.itemsize):
-        raise refuse(place, "is a tensor whose storage was released or shrunk")
+    if tensor.numel() and is_truncated(tensor, (last + 1) * tensor.itemsize):
+        raise refuse(where, "is a tensor whose storage was released or shrunk")
     tensor = tensor.detach().resolve_conj().resolve_neg()
     size, device = tensor.element_size(), str(tensor.device)
     strides = tuple(stride * size for stride in tensor.stride())
     view = View(device, tensor.data_ptr(), dtype, tuple(tensor.shape), strides, size)
-    view.check_size(place)
+    view.check_size(where)
 
     def raw() -> RawTensor:
         # With one dimension, there is no order in memory to keep.
@@ -169,7 +169,7 @@ def find(tensor: Any, place: Place) -> Found:
             host = torch.empty(dense.shape, dtype=dense.dtype, device="cpu", pin_memory=pinned)
             dense = host.copy_(dense)
         # Both are kept alive, so that no later tensor can have the same view.
-        return RawTensor(dtype, shape, dimensions, device, _memory(dense), (dense, tensor))
+        return RawTensor(dtype, shape, dimensions, device, memory_of(dense), (dense, tensor))
 
     return Found(view, raw)
 
@@ -189,7 +189,7 @@ def build(raw: RawTensor, device: object = None) -> Any:
         tensor = torch.empty_strided(
             shape, dense_strides(shape, raw.order), dtype=carrier, device="cpu"
         )
-        raw.move_into(_memory(tensor))
+        raw.move_into(memory_of(tensor))
         target = raw.device if device is None else device
         try:
             tensor = tensor.to(target)
@@ -198,7 +198,7 @@ def build(raw: RawTensor, device: object = None) -> Any:
             raise Error(f"cannot restore a tensor to {target}: {error}") from error
 
 
-def _memory(dense: Any) -> Any:
+def memory_of(dense: Any) -> Any:
     """The bytes of a dense CPU tensor. `.numpy()` would need NumPy, and forbids later resizing."""
     size = dense.numel() * dense.element_size()
     if size == 0:

@@ -1,9 +1,9 @@
 """The module store: saves what each step changes in a torch model, and loads it again.
 
-A *slot* is one thing that a module holds, such as `layers.3.norm.weight`. A *survey* notes every
-slot's layout and fingerprint, so two surveys tell what a step changed. A step's *record* has the
+A *slot* is one thing that a module holds, such as `layers.3.norm.weight`. A *scan* notes every
+slot's layout and fingerprint, so two scans tell what a step changed. A step's *record* has the
 slots of its own module and the changed ones elsewhere. A resume loads each slot from the last
-record that has it. The *origin* is the first attempt's survey, by which another model is noticed.
+record that has it. The *origin* is the first attempt's scan, by which another model is noticed.
 
 A `ChangeStore` serves steps that have no module, whose records have only what changed.
 """

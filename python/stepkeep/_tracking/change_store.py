@@ -10,7 +10,7 @@ from .._errors import Invalid, Mismatch
 from .._tensors import torch_backend
 from .detection import fingerprints
 from .detection.fingerprints import Batch, Fingerprint
-from .detection.scan import Survey
+from .detection.scan import Scan
 from .diagnostics import mismatch
 from .model import tensors, tree
 from .model.slot import REGISTERED, Scratch, Slot
@@ -61,7 +61,7 @@ class ChangeStore(ModuleStore):
         if cursor and not state.get("changes_only"):
             raise Mismatch("the checkpoint was made without run.track_changes")
         if cursor and (found := Origin.unpack(self._origin).differences(self._first, {}, {}, {})):
-            self._troubles.another_model(found)
+            self._diagnostics.another_model(found)
         self._pending = [self._record(position) for position in range(cursor)]
 
     def check_loaded(self) -> None:
@@ -71,7 +71,7 @@ class ChangeStore(ModuleStore):
             missing = self._pending[0].name
             raise Invalid(f"the model lacks the finished step {missing!r}; call tracker.load()")
 
-    def settle(self) -> None:
+    def absorb_set_up(self) -> None:
         """The caller loads, when the model is ready for that."""
 
     def load(self, count: int | None) -> None:
@@ -88,14 +88,14 @@ class ChangeStore(ModuleStore):
                 self._holders.update(dict.fromkeys(record.entries, record))
                 if self._is_saver and record.tensors_artifact in self._artifacts:
                     self._with_tensors[record.position] = record
-        self._has_begun, self._latest = True, Survey(self._model, self._latest)
+        self._has_begun, self._latest = True, Scan(self._model, self._latest)
         if due:
             loader = Loader(self._model, self._latest, self._scratch)
             for record in due:
                 self._tick()
                 self._load(loader, record, self._holders)
-            self._latest = Survey(self._model, self._latest)
-            if wrong := self._not_taken(self._latest, loader):
+            self._latest = Scan(self._model, self._latest)
+            if wrong := self._failed_to_load(self._latest, loader):
                 raise mismatch(wrong, "\nThey were loaded, but the model does not show them")
             del self._pending[: len(due)]
 
@@ -112,29 +112,29 @@ class ChangeStore(ModuleStore):
         slots = {path: slot for path, slot in slots.items() if path not in self._compared}
         # One that the model gained may have begun as `torch.empty`, with any bytes at all.
         self._compared.update(dict.fromkeys(slots))
-        self._compared.update(_whole({p: s for p, s in slots.items() if p in self._first.marks}))
+        self._compared.update(_whole({p: s for p, s in slots.items() if p in self._first.infos}))
 
     def save(self, position: int) -> Saved:
         self.check_loaded()
         if not self._is_saver:
             return Saved({}, [])
-        record, after = self._record(position), Survey(self._model, self._latest)
+        record, after = self._record(position), Scan(self._model, self._latest)
         if position != self._saved_position:
             self._refuse_new_classes(record, after)
             self._changed, self._compared = self._changed_since(self._latest, after), {}
-        saver = Saver(self._model, record, self._troubles, rebuilds=False)
+        saver = Saver(self._model, record, self._diagnostics, rebuilds=False)
         saver.save_only(self._changed, after)
         return Saved({}, self._keep(record, saver, after))
 
-    def _changed_since(self, before: Survey, after: Survey) -> list[str]:
+    def _changed_since(self, before: Scan, after: Scan) -> list[str]:
         changed = {path for path in after.changed_since(before) if path not in self._compared}
         # For the reason that `compare` gives, a write counts here even if it left the same bytes.
         changed.update(
             path
-            for path, mark in after.marks.items()
-            if (old := before.marks.get(path)) is not mark
-            and path not in self._first.marks
-            and (old is None or (old.place == mark.place and old.stamp != mark.stamp))
+            for path, info in after.infos.items()
+            if (old := before.infos.get(path)) is not info
+            and path not in self._first.infos
+            and (old is None or (old.place == info.place and old.stamp != info.stamp))
         )
         alike = {
             path: slot
@@ -146,12 +146,12 @@ class ChangeStore(ModuleStore):
         same = {path for path, now in _whole(alike).items() if now == self._compared[path]}
         changed.update(self._compared.keys() - same)
         changed.update(tied for path in changed & after.ties.keys() for tied in after.ties[path])
-        marks = after.marks | {
-            path: before.marks.get(path) for path in changed - after.marks.keys()
+        infos = after.infos | {
+            path: before.infos.get(path) for path in changed - after.infos.keys()
         }
-        return [path for path, m in marks.items() if path in changed and m and m.kind in REGISTERED]
+        return [path for path, m in infos.items() if path in changed and m and m.kind in REGISTERED]
 
-    def _refuse_new_classes(self, record: Record, after: Survey) -> None:
+    def _refuse_new_classes(self, record: Record, after: Scan) -> None:
         had = self._latest.modules
         for path, new in after.modules.items():
             if (old := had.get(path, new)).cls != new.cls:

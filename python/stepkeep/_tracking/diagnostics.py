@@ -11,30 +11,31 @@ Difference: TypeAlias = tuple[str, str | None, str | None]
 _REBUILD = "run.track(model, rebuild=fn), where fn(step) does that again"
 
 
-class Troubles:
+class Diagnostics:
     """Warns once of each kind of trouble, or with `strict` raises."""
 
     def __init__(self, *, strict: bool) -> None:
         self.strict = strict
-        self._said: set[str] = set()
+        self._reported: set[str] = set()
 
     def needs_rebuild(self, kind: str, step: str, did: str) -> None:
-        self._say(kind, f"step {step!r} {did}, which a resume cannot load; use {_REBUILD}")
+        self._report(kind, f"step {step!r} {did}, which a resume cannot load; use {_REBUILD}")
 
-    def half_private(self, step: str, public: Sequence[str], hidden: Sequence[str]) -> None:
-        self._say(
+    def set_with_private(self, step: str, public: Sequence[str], hidden: Sequence[str]) -> None:
+        self._report(
             "half private",
-            f"step {step!r} set {some(public)} together with {some(hidden)}, which cannot be "
-            f"saved, so neither is. Fill a cache before run.track, or else use {_REBUILD}",
+            f"step {step!r} set {list_names(public)} together with {list_names(hidden)}, which "
+            "cannot be saved, so neither is. Fill a cache before run.track, or else use "
+            f"{_REBUILD}",
         )
 
     def worked_ahead(self, step: str, paths: Sequence[str], threads: Sequence[str]) -> None:
-        self._say(
+        self._report(
             "worked ahead",
-            f"{some(paths)} changed during the earlier step {step!r}, and other threads were "
-            f"running: {some(threads)}. That is taken for a later step's work, so a resume before "
-            "that step undoes it. If so, give run.track works_ahead=True; if the earlier step "
-            "made the change, give it works_ahead=False",
+            f"{list_names(paths)} changed during the earlier step {step!r}, and other threads "
+            f"were running: {list_names(threads)}. That is taken for a later step's work, so a "
+            "resume before that step undoes it. If so, give run.track works_ahead=True; if the "
+            "earlier step made the change, give it works_ahead=False",
         )
 
     def not_remade(self, differences: Sequence[Difference]) -> None:
@@ -42,27 +43,29 @@ class Troubles:
         self._differs(str(mismatch(differences, advice)), differences)
 
     def not_rebuilt_yet(self, differences: Sequence[Difference]) -> None:
-        paths = some([path for path, _, _ in differences])
+        paths = list_names([path for path, _, _ in differences])
         warn(f"the finished steps replaced {paths}; do so before the loop, or use {_REBUILD}")
 
     def unsaved(self, message: str) -> None:
-        self._say("unsaved", message)
+        self._report("unsaved", message)
 
     def unreadable(self, path: str, why: str) -> None:
-        self._say("unreadable", f"{path} is not saved: {why}")
+        self._report("unreadable", f"{path} is not saved: {why}")
 
     def no_data(self, step: str, paths: Sequence[str]) -> None:
-        self._say(
+        self._report(
             "no data",
-            f"step {step!r} left no data in {some(paths)}, so none is saved; if an offloader other "
-            "than accelerate or compressed-tensors holds it, save it in run.artifacts",
+            f"step {step!r} left no data in {list_names(paths)}, so none is saved; if an "
+            "offloader other than accelerate or compressed-tensors holds it, save it in "
+            "run.artifacts",
         )
 
     def another_model(self, differences: Sequence[Difference]) -> None:
         self._differs(
             "this is not the model that the run began with: it differs in "
-            f"{some([path for path, _, _ in differences])}. Load the original model afresh, or use "
-            "a new root. Tensors that start as torch.empty differ too, so fill them before track",
+            f"{list_names([path for path, _, _ in differences])}. Load the original model "
+            "afresh, or use a new root. Tensors that start as torch.empty differ too, so fill "
+            "them before track",
             differences,
         )
 
@@ -73,18 +76,18 @@ class Troubles:
 
     def not_as_saved(self, message: str, paths: Sequence[str]) -> None:
         differences = [(path, "the saved values", "other values") for path in paths]
-        self._differs(message.format(some(paths)), differences)
+        self._differs(message.format(list_names(paths)), differences)
 
     def _differs(self, message: str, differences: Iterable[Difference]) -> None:
         if self.strict:
             raise Mismatch(message, differences)
         warn(message)
 
-    def _say(self, kind: str, message: str) -> None:
+    def _report(self, kind: str, message: str) -> None:
         if self.strict:
             raise Invalid(message)
-        if kind not in self._said:
-            self._said.add(kind)
+        if kind not in self._reported:
+            self._reported.add(kind)
             warn(message)
 
 
@@ -103,6 +106,6 @@ def class_mismatch(differences: Sequence[Difference], *, rebuilds: bool) -> Mism
     return mismatch(differences, f"\nThe finished steps replaced modules: {advice}")
 
 
-def some(names: Sequence[str]) -> str:
+def list_names(names: Sequence[str]) -> str:
     shown = ", ".join(name or "the model" for name in names[:5])
     return shown if len(names) <= 5 else f"{shown} and {len(names) - 5} more"

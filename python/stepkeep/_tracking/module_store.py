@@ -7,9 +7,9 @@ from .. import _native
 from .._artifacts import Stored
 from .._errors import Invalid, Mismatch
 from .detection import fingerprints
-from .detection.metadata import mark_of
-from .detection.scan import Survey
-from .diagnostics import Difference, Troubles, class_mismatch, mismatch
+from .detection.metadata import slot_info
+from .detection.scan import Scan
+from .diagnostics import Diagnostics, Difference, class_mismatch, mismatch
 from .model import tree
 from .model.slot import Scratch
 from .model.slots import slots_of
@@ -32,7 +32,7 @@ class Saved(NamedTuple):
 
 
 class ModuleStore:
-    """Call `restore`, then `settle` just before the first step, and then `save` after each."""
+    """Call `restore`, then `absorb_set_up` before the first step, then `save` after each step."""
 
     def __init__(
         self,
@@ -51,12 +51,12 @@ class ModuleStore:
         self._model, self._names, self._scratch, self._rebuilds = model, names, scratch, rebuilds
         self._paths = {name: tree.step_path(model, name) for name in dict.fromkeys(names)}
         checks.refuse_partitioned(model, set(self._paths.values()))
-        self._troubles = Troubles(strict=strict)
-        self._root, self._work_ahead = root, WorkAhead(works_ahead, self._troubles)
-        self._first = self._latest = Survey(model)
-        self._befores: list[Survey] = []
+        self._diagnostics = Diagnostics(strict=strict)
+        self._root, self._work_ahead = root, WorkAhead(works_ahead, self._diagnostics)
+        self._first = self._latest = Scan(model)
+        self._befores: list[Scan] = []
         """What the step that is saved is compared with."""
-        self._next_befores: list[Survey] = []
+        self._next_befores: list[Scan] = []
         self._records: list[Record] = []
         """Of the steps that earlier attempts finished."""
         self._awaited_classes: dict[str, str | None] = {}
@@ -91,9 +91,11 @@ class ModuleStore:
         """
         live, rebuilds = self._first, self._rebuilds
         self._artifacts, self._released_notes = artifacts, state.get("tracked", {})
-        self._origin = state.get("origin") or begin(self._root, self._model, live, self._troubles)
+        self._origin = state.get("origin") or begin(
+            self._root, self._model, live, self._diagnostics
+        )
         pending = {self._paths[name] for name in self._names[cursor:]}
-        check_storable(self._model, live, pending, self._troubles)
+        check_storable(self._model, live, pending, self._diagnostics)
         if not cursor:
             return
         origin, records = Origin.unpack(self._origin), self._read_records(cursor)
@@ -102,37 +104,39 @@ class ModuleStore:
         rebuilt = {path for path in replaced if path in live.modules}
         rebuilt = {path for path in rebuilt if live.modules[path].cls != origin.classes.get(path)}
         checks.check_safe_classes(records)
-        if not rebuilds and (wrong := checks.other_classes(live, origin, replaced, self._troubles)):
-            if self._troubles.strict or not checks.fits_as_it_is(live, holders):
+        if not rebuilds and (
+            wrong := checks.other_classes(live, origin, replaced, self._diagnostics)
+        ):
+            if self._diagnostics.strict or not checks.layouts_match(live, holders):
                 raise class_mismatch(wrong, rebuilds=False)
             # The code between `track` and the loop may still replace them.
-            self._troubles.not_rebuilt_yet(wrong)
+            self._diagnostics.not_rebuilt_yet(wrong)
             self._awaited_classes = replaced
         checked = [record for record in records if record.is_described or not rebuilds]
-        checks.check_layouts(live.marks, checked, holders, origin, rebuilt)
+        checks.check_layouts(live.infos, checked, holders, origin, rebuilt)
         if differences := origin.differences(live, holders, replaced, artifacts):
-            self._troubles.another_model(differences)
+            self._diagnostics.another_model(differences)
 
         loader = Loader(self._model, live, self._scratch)
         for record in records:
             if rebuilds:
                 rebuild(record.position)
                 if not record.is_described:
-                    checks.check_layouts(self._marks(record.path), [record], holders, origin, ())
+                    checks.check_layouts(self._infos(record.path), [record], holders, origin, ())
             if record.is_described:
                 loader.remove_unsaved(record, holders)
             self._load(loader, record, holders)
             loader.set_requires_grad(record.latest_requires_grad(holders))
-        after = Survey(self._model, live)
+        after = Scan(self._model, live)
         if rebuilds:
             self._check_classes(after, replaced)
             self._check_rebuild(live, after)
-        if wrong := self._not_taken(after, loader):
+        if wrong := self._failed_to_load(after, loader):
             # A later step's rebuild may have replaced what an earlier step had saved.
             after = self._reload(after, {path for path, _, _ in wrong})
         self._latest = after
 
-    def settle(self) -> None:
+    def absorb_set_up(self) -> None:
         """Takes in what the caller's set-up did between `restore` and the first step."""
         before, live = self._latest, self.check_remade()
         if self._records:
@@ -143,22 +147,24 @@ class ModuleStore:
             old, new = before.modules, live.modules
             paths = {p: None for p in old | new if p not in old or p not in new}
             paths |= {p: None for p in old if p in new and old[p].cls != new[p].cls}
-            before = before.but_for(live, lambda p: tree.lies_in(p, paths)) if paths else before
+            before = (
+                before.with_parts_of(live, lambda p: tree.lies_in(p, paths)) if paths else before
+            )
             self._latest, self._next_befores = live, [before, live]
             self._set_up_classes = [tree.join(path, remade.CLASS) for path in paths]
         self._first = self._first.without_objects()
         self._work_ahead.note_threads()
 
-    def check_remade(self) -> Survey:
+    def check_remade(self) -> Scan:
         """Checks that the caller has brought back what `restore` could not."""
-        live = Survey(self._model, self._latest)
+        live = Scan(self._model, self._latest)
         if self._awaited_classes:
             self._check_classes(live, self._awaited_classes)
         if wrong := remade.differences(remade.expected(self._records), live):
-            self._troubles.not_remade(wrong)
+            self._diagnostics.not_remade(wrong)
         return live
 
-    def _undo_set_up(self, before: Survey, live: Survey) -> Survey:
+    def _undo_set_up(self, before: Scan, live: Scan) -> Scan:
         """It ran before the finished steps too, so what they saved includes its work."""
         changed = live.changed_since(before)
         own = [path for path in changed if path in self._holders and live.differs_at(path, before)]
@@ -167,39 +173,41 @@ class ModuleStore:
                 "{} changed between run.track and the loop, and will be put back as the finished "
                 "steps left them; prepare the model before run.track"
             )
-            self._troubles.not_as_saved(message, own)
+            self._diagnostics.not_as_saved(message, own)
         changed += live.changed_values(before)
         if paths := {path for path in changed if path in self._holders}:
             live = self._reload(live, paths)
         noted = self._holders.keys() | {p for record in self._records for p in record.requires_grad}
         wanted = {
-            path: before.marks[path].requires_grad
-            for path in noted & before.marks.keys() & live.marks.keys()
-            if live.marks[path].requires_grad != before.marks[path].requires_grad
+            path: before.infos[path].requires_grad
+            for path in noted & before.infos.keys() & live.infos.keys()
+            if live.infos[path].requires_grad != before.infos[path].requires_grad
         }
         if not wanted:
             return live
         Loader(self._model, live, self._scratch).set_requires_grad(wanted)
-        return Survey(self._model, live)
+        return Scan(self._model, live)
 
     def save(self, position: int) -> Saved:
         """It may be called again for the same step, after a commit that failed."""
         if position != self._saved_position:
             self._befores = self._next_befores
-        record, after = self._record(position), Survey(self._model, self._latest)
+        record, after = self._record(position), Scan(self._model, self._latest)
         record.is_described = self.is_described or bool(self._released_notes)
         if len(self._befores) > 1:
             record.remade = {path: remade.describe(after, path) for path in self._set_up_classes}
         later = {self._paths[name] for name in self._names[position + 1 :]}
-        *befores, as_left = self._work_ahead.left_out(record, later, [*self._befores, after])
-        saver = Saver(self._model, record, self._troubles, rebuilds=self._rebuilds)
+        *befores, as_left = self._work_ahead.exclude_later_steps(
+            record, later, [*self._befores, after]
+        )
+        saver = Saver(self._model, record, self._diagnostics, rebuilds=self._rebuilds)
         saver.save(self._first, befores, as_left)
         self._next_befores = [as_left]
         if position + 1 == len(self._names):
             end(self._root)
         return Saved({record.module_artifact: saver.own}, self._keep(record, saver, after))
 
-    def _keep(self, record: Record, saver: Saver, after: Survey) -> Private:
+    def _keep(self, record: Record, saver: Saver, after: Scan) -> Private:
         """Makes the record the latest, and drops the tensors that it has made needless."""
         position, name = record.position, record.name
         self._latest, self._saved_position = after, position
@@ -246,10 +254,10 @@ class ModuleStore:
             self._holders.update(dict.fromkeys(record.entries, record))
         return records
 
-    def _marks(self, path: str) -> dict[str, Any]:
+    def _infos(self, path: str) -> dict[str, Any]:
         top = tree.at(self._model, path)
         return {
-            tree.join(node.path, name): mark_of(slot)
+            tree.join(node.path, name): slot_info(slot)
             for node in (() if top is None else tree.walk(top))
             for name, slot in slots_of(node).items()
             if slot.kind != "extra"
@@ -260,42 +268,42 @@ class ModuleStore:
         notes = self._released_notes.get(record.name, {})
         loader.load(record, held, record.reader(self._artifacts), notes)
 
-    def _reload(self, live: Survey, paths: Collection[str]) -> Survey:
+    def _reload(self, live: Scan, paths: Collection[str]) -> Scan:
         """Loads these slots again, and those that are to share their memory."""
         loader, holders = Loader(self._model, live, self._scratch), self._holders
         for _, record in sorted({holders[path].position: holders[path] for path in paths}.items()):
             ties = {record.entries[path].tie for path in paths if holders[path] is record} - {None}
             tied = [path for path, entry in record.entries.items() if entry.tie in ties]
             self._load(loader, record, {*paths, *tied})
-        after = Survey(self._model, live)
-        wrong = self._not_taken(after, loader)
+        after = Scan(self._model, live)
+        wrong = self._failed_to_load(after, loader)
         extra = [path for path, _, _ in wrong if holders[path].entries[path].kind == "extra"]
         if len(extra) < len(wrong):
             raise mismatch(wrong, "\nThey were loaded, but the model does not show them")
         if extra:
-            self._troubles.not_as_saved("{} was loaded, but the module does not show it", extra)
+            self._diagnostics.not_as_saved("{} was loaded, but the module does not show it", extra)
         return after
 
-    def _not_taken(self, after: Survey, loader: Loader) -> list[Difference]:
+    def _failed_to_load(self, after: Scan, loader: Loader) -> list[Difference]:
         wrong: list[Difference] = []
         for path, fingerprint in loader.loaded.items():
-            entry, mark = self._holders[path].entries[path], after.marks.get(path)
-            if (layout := None if mark is None else mark.layout()) != entry.layout:
+            entry, info = self._holders[path].entries[path], after.infos.get(path)
+            if (layout := None if info is None else info.layout()) != entry.layout:
                 wrong.append((path, entry.layout, layout))
             elif fingerprints.differ(fingerprint, after.fingerprints[path]):
                 wrong.append((path, "the saved values", "other values"))
         return wrong
 
-    def _check_classes(self, live: Survey, replaced: Mapping[str, str | None]) -> None:
+    def _check_classes(self, live: Scan, replaced: Mapping[str, str | None]) -> None:
         origin = Origin.unpack(self._origin)
-        if wrong := checks.other_classes(live, origin, replaced, self._troubles):
+        if wrong := checks.other_classes(live, origin, replaced, self._diagnostics):
             raise class_mismatch(wrong, rebuilds=self._rebuilds)
 
-    def _check_rebuild(self, before: Survey, after: Survey) -> None:
+    def _check_rebuild(self, before: Scan, after: Scan) -> None:
         changed = [
             path
             for path in after.changed_since(before)
-            if path in before.marks
+            if path in before.infos
             and after.differs_at(path, before)
             and not any(tied in self._holders for tied in before.ties.get(path, (path,)))
         ]
@@ -307,4 +315,4 @@ class ModuleStore:
             if path not in noted and remade.describe(after, path) != remade.describe(before, path)
         ]
         if changed:
-            self._troubles.not_as_saved("rebuild changed {}, which no step had changed", changed)
+            self._diagnostics.not_as_saved("rebuild changed {}, which no step had changed", changed)

@@ -9,8 +9,8 @@ from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
-from .detection.scan import Survey
-from .diagnostics import Troubles
+from .detection.scan import Scan
+from .diagnostics import Diagnostics
 from .model import tree
 from .records.record import Record
 
@@ -32,22 +32,22 @@ _NO_WORKERS = (
 
 
 class WorkAhead:
-    def __init__(self, is_declared: bool | None, troubles: Troubles) -> None:
+    def __init__(self, is_declared: bool | None, diagnostics: Diagnostics) -> None:
         """With None, it is assumed whenever other threads have run, and that is a warning."""
-        self._is_declared, self._troubles = is_declared, troubles
+        self._is_declared, self._diagnostics = is_declared, diagnostics
         self._notes = deque([_worker_threads()], maxlen=3)
 
     def note_threads(self) -> list[str]:
-        """Returns those that have run since the last survey, which came before the last call."""
+        """Returns those that have run since the last scan, which came before the last call."""
         self._notes.append(now := _worker_threads())
         seen = (thread for note in self._notes for thread in note)
         return sorted({t.name for t in seen if t not in now or now[t] != self._notes[0].get(t)})
 
-    def left_out(
-        self, record: Record, later: Container[str], surveys: list[Survey]
-    ) -> list[Survey]:
-        """The surveys of a step, with the `later` modules as the first one has them."""
-        first, last, threads = surveys[0], surveys[-1], self.note_threads()
+    def exclude_later_steps(
+        self, record: Record, later: Container[str], scans: list[Scan]
+    ) -> list[Scan]:
+        """The scans of a step, with the `later` modules as the first one has them."""
+        first, last, threads = scans[0], scans[-1], self.note_threads()
 
         def is_later(path: str) -> bool:
             paths = last.ties.get(path, (path,))
@@ -56,11 +56,11 @@ class WorkAhead:
         if self._is_declared is None and threads:
             changed = filter(is_later, last.changed_since(first) + last.changed_values(first))
             if not (paths := [path for path in changed if tree.leaf(path) != "training"]):
-                return surveys
-            self._troubles.worked_ahead(record.name, paths, threads)
+                return scans
+            self._diagnostics.worked_ahead(record.name, paths, threads)
         elif not self._is_declared:
-            return surveys
-        return [first, *(survey.but_for(first, is_later) for survey in surveys[1:])]
+            return scans
+        return [first, *(scan.with_parts_of(first, is_later) for scan in scans[1:])]
 
 
 def _worker_threads() -> dict[threading.Thread, object]:
@@ -68,7 +68,7 @@ def _worker_threads() -> dict[threading.Thread, object]:
         thread: _run_time(thread)
         for thread in threading.enumerate()
         if thread is not threading.current_thread()
-        and not _home(getattr(thread, "_target", None) or thread).startswith(_NO_WORKERS)
+        and not _defining_module(getattr(thread, "_target", None) or thread).startswith(_NO_WORKERS)
     }
 
 
@@ -81,5 +81,5 @@ def _run_time(thread: threading.Thread) -> object:
     return object()
 
 
-def _home(code: object) -> str:
+def _defining_module(code: object) -> str:
     return f"{getattr(code, '__module__', '')}."

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from .._errors import Error
-from .._key_path import Place, describe
+from .._key_path import KeyPath, describe
 from .._native import Device, RawTensor, Record
 from .._tensors import numpy_backend, torch_backend
 from . import generators, registry, stdlib
@@ -16,7 +16,9 @@ Other: TypeAlias = Callable[[str, Any], object]
 """Builds a value from the name and the fields of a record whose name begins with `stepkeep.`."""
 
 
-def decode(tree: object, root: Place, device: object = None, *, other: Other | None = None) -> Any:
+def decode(
+    tree: object, root: KeyPath, device: object = None, *, other: Other | None = None
+) -> Any:
     """Takes the tensors out of `tree`. torch's go to `device`, or else to where they were."""
     return Decoder(device, other=other).decode(tree, root)
 
@@ -32,22 +34,22 @@ class Decoder:
         self._generators: dict[int, object] = {}
         self.missing: list[Unrestorable] = []
 
-    def decode(self, node: Any, place: Place) -> Any:
+    def decode(self, node: Any, where: KeyPath) -> Any:
         kind = type(node)
         if kind in (list, tuple):
-            return kind([self.decode(item, (place, i)) for i, item in enumerate(node)])
+            return kind([self.decode(item, (where, i)) for i, item in enumerate(node)])
         if kind is dict:
-            return self._dict({key: self.decode(item, (place, key)) for key, item in node.items()})
+            return self._dict({key: self.decode(item, (where, key)) for key, item in node.items()})
         if kind not in (RawTensor, Device, Record):
             return node
         try:
             if kind is Record:
-                return self._record(node.name, node.value, place)
+                return self._record(node.name, node.value, where)
             return (
                 torch_backend.require().device(node.tag) if kind is Device else self._tensor(node)
             )
         except Exception as error:
-            raise _unrestorable(place, error)  # noqa: B904
+            raise _unrestorable(where, error)  # noqa: B904
 
     def _dict(self, entries: dict[Any, Any]) -> dict[Any, Any]:
         if self.missing and any(type(value) is Missing for value in entries.values()):
@@ -67,13 +69,13 @@ class Decoder:
             return self._once(raw, None, lambda: numpy_backend.build(raw))
         return self._once(raw, None, lambda: torch_backend.build(raw, self._device))
 
-    def _record(self, name: str, value: Any, place: Place) -> Any:
+    def _record(self, name: str, value: Any, where: KeyPath) -> Any:
         match name:
             case "python.int":
                 return int(value, 16)
             case "python.OrderedDict":
-                entries = OrderedDict(self.decode(value[0], place).items())
-                vars(entries).update(self.decode(value[1], place))
+                entries = OrderedDict(self.decode(value[0], where).items())
+                vars(entries).update(self.decode(value[1], where))
                 return entries
             case "torch.Parameter":
                 raw, requires_grad = value
@@ -89,47 +91,47 @@ class Decoder:
             case "torch.dtype":
                 return vars(torch_backend.require())[value]
             case "numpy.scalar":
-                return self.decode(value, place)[()]
+                return self.decode(value, where)[()]
             case "numpy.dtype":
                 return numpy_backend.require().lib.format.descr_to_dtype(value)
             case "numpy.array":
                 return self._once(value[0], None, lambda: numpy_backend.build(*value))
         try:
-            return self._build(name, value, place)
+            return self._build(name, value, where)
         except Exception as error:
             if not self._partial:
                 raise
-            self.missing.append(_unrestorable(place, error))
+            self.missing.append(_unrestorable(where, error))
             return Missing(self.missing[-1])
 
-    def _build(self, name: str, value: Any, place: Place) -> Any:
+    def _build(self, name: str, value: Any, where: KeyPath) -> Any:
         if name == "python.dict":
-            keys = [self.decode(key, place) for key, _ in value]
+            keys = [self.decode(key, where) for key, _ in value]
             pairs = zip(keys, value, strict=True)
-            return self._dict({key: self.decode(item, (place, key)) for key, (_, item) in pairs})
+            return self._dict({key: self.decode(item, (where, key)) for key, (_, item) in pairs})
         if name in stdlib.DECODERS:
-            return stdlib.DECODERS[name](self.decode(value, place))
+            return stdlib.DECODERS[name](self.decode(value, where))
         if name in generators.DECODERS:
             number, fields = value
             if number not in self._generators:
-                self._generators[number] = generators.DECODERS[name](self.decode(fields, place))
+                self._generators[number] = generators.DECODERS[name](self.decode(fields, where))
             return self._generators[number]
         if self._other is not None and name.startswith("stepkeep."):
-            return self._other(name, self.decode(value, place))
+            return self._other(name, self.decode(value, where))
         if name not in registry.by_name:
             raise Error(f"no type is registered as {name!r}; call stepkeep.register first")
         registered, missing = registry.by_name[name], len(self.missing)
-        fields = self.decode(value, place)
+        fields = self.decode(value, where)
         if len(self.missing) > missing and not registered.only_assigns:
             # The program's decoder could take the stand-in for a value.
             raise self.missing[missing]
         return registered.decode(fields)
 
 
-def _unrestorable(place: Place, error: Exception) -> Unrestorable:
+def _unrestorable(where: KeyPath, error: Exception) -> Unrestorable:
     if isinstance(error, Unrestorable):
         return error
     why = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-    named = Unrestorable(f"{describe(place)} cannot be restored: {why}")
+    named = Unrestorable(f"{describe(where)} cannot be restored: {why}")
     named.__cause__ = error
     return named

@@ -13,7 +13,7 @@ _MAX_COPY_BYTES = 1 << 30
 """A decoder may change what it is given, so it gets a copy. A larger one could end the job."""
 
 
-class Trials:
+class DecoderCheck:
     def __init__(self) -> None:
         self._passed: set[type] = set()
 
@@ -31,7 +31,7 @@ def _try(sample: Sample) -> bool:
         try:
             registered.decode(sample.fields)
         except Exception as error:
-            raise refuse(sample.place, f"cannot be restored: {error}") from error
+            raise refuse(sample.where, f"cannot be restored: {error}") from error
         return True
     if sample.size > _MAX_COPY_BYTES:
         return False
@@ -39,7 +39,7 @@ def _try(sample: Sample) -> bool:
     # A decoder that builds a module draws numbers, which a straight run would not have drawn here.
     generators = global_rng.capture()
     try:
-        decoded = decode(encode(sample.value, sample.place, warns=False), sample.place)
+        decoded = decode(encode(sample.value, sample.where, warns=False), sample.where)
     except Error as error:
         if _lacks_memory(error):
             return False
@@ -48,7 +48,7 @@ def _try(sample: Sample) -> bool:
         global_rng.restore(generators)
     if not isinstance(decoded, registered.cls):
         warn(
-            f"{describe(sample.place)} is a {type_name(sample.value)}, but after a resume it "
+            f"{describe(sample.where)} is a {type_name(sample.value)}, but after a resume it "
             f"will be the {type_name(decoded)} that the decoder of {registered.name!r} returns"
         )
     return True

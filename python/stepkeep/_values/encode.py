@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeAlias
 
 from .._errors import Invalid, warn
-from .._key_path import A_KEY, Place, describe, refuse, type_name
+from .._key_path import A_KEY, KeyPath, describe, refuse, type_name
 from .._native import Device, RawTensor, Record
 from .._tensors import numpy_backend, torch_backend
 from .._tensors.layout import Found, View
 from . import generators, registry, stdlib
-from .traversal import Walk
+from .traversal import Traversal
 
-Other: TypeAlias = Callable[[Any, Place], tuple[str, object] | None]
+Other: TypeAlias = Callable[[Any, KeyPath], tuple[str, object] | None]
 """Gives a record's name and fields for a value of a type that a state does not know, or None."""
 
 _VALUE_BYTES = 32
@@ -26,11 +26,11 @@ class Sample(NamedTuple):
 
     value: object
     fields: object
-    place: Place
+    where: KeyPath
     size: int
 
 
-def encode(value: object, root: Place, *, other: Other | None = None, warns: bool = True) -> Any:
+def encode(value: object, root: KeyPath, *, other: Other | None = None, warns: bool = True) -> Any:
     """Tensors in the result share the caller's memory where they can."""
     encoder = Encoder(other=other)
     tree = encoder.encode(value, root)
@@ -49,61 +49,61 @@ class Encoder:
 
     def __init__(self, *, other: Other | None = None, reads: bool = True) -> None:
         self._other, self._reads = other, reads
-        self._walk = Walk(_VALUE_BYTES, _MAX_REPEATED_BYTES)
-        self._tensors: dict[View, tuple[RawTensor, Place]] = {}
+        self._traversal = Traversal(_VALUE_BYTES, _MAX_REPEATED_BYTES)
+        self._tensors: dict[View, tuple[RawTensor, KeyPath]] = {}
         self._generators: dict[object, int] = {}
         self.samples: dict[type, Sample] = {}
         """The smallest value of each registered type."""
 
-    def encode(self, value: object, root: Place) -> Any:
+    def encode(self, value: object, root: KeyPath) -> Any:
         tree = self._value(value, root)
-        if not (self._walk.shares_made and self._reads):
+        if not (self._traversal.shares_made and self._reads):
             return tree
         # It is within the limit. Tensors that encoding made would come back tied if they stayed
         # shared, and a decoder that works in place would then act on one twice.
         del tree
-        self._walk = Walk(_VALUE_BYTES, None)
+        self._traversal = Traversal(_VALUE_BYTES, None)
         self._tensors.clear()
         return self._value(value, root)
 
-    def _value(self, value: Any, place: Place, depth: int = 0) -> Any:
+    def _value(self, value: Any, where: KeyPath, depth: int = 0) -> Any:
         kind = type(value)
         if value is None or kind in (bool, float) or (kind is int and fits(value)):
             return value
         if kind in (str, bytes):
-            return self._walk.text(value, place)
-        return self._walk.enter(value, place, depth, self._compound)
+            return self._traversal.text(value, where)
+        return self._traversal.enter(value, where, depth, self._compound)
 
-    def _compound(self, value: Any, place: Place, depth: int) -> object:
+    def _compound(self, value: Any, where: KeyPath, depth: int) -> object:
         kind = type(value)
         if kind is list:
-            return self._items(value, place, depth)
+            return self._items(value, where, depth)
         if kind is tuple:
-            return tuple(self._items(value, place, depth))
+            return tuple(self._items(value, where, depth))
         if kind is dict:
-            return self._entries(value, place, depth)
+            return self._entries(value, where, depth)
         if kind is int:
-            return Record("python.int", self._value(hex(value), place))
+            return Record("python.int", self._value(hex(value), where))
         if kind is set:
-            return Record("python.set", self._members(value, place, depth + 1))
+            return Record("python.set", self._members(value, where, depth + 1))
         if kind is OrderedDict:
             # A `state_dict()` keeps the versions of its modules in an attribute.
-            parts = tuple(self._entries(part, place, depth + 2) for part in (value, vars(value)))
+            parts = tuple(self._entries(part, where, depth + 2) for part in (value, vars(value)))
             return Record("python.OrderedDict", parts)
         if kind in registry.by_type:
-            return self._registered(value, place, depth)
+            return self._registered(value, where, depth)
         if kind is frozenset:
-            return Record("python.frozenset", self._members(value, place, depth + 1))
+            return Record("python.frozenset", self._members(value, where, depth + 1))
         other = self._other
-        if other is not None and _is_unusual_array(value) and (reduced := other(value, place)):
-            return Record(reduced[0], self._value(reduced[1], place, depth))
-        encoded = self._from_torch(value, place) or self._from_numpy(value, place)
+        if other is not None and _is_unusual_array(value) and (reduced := other(value, where)):
+            return Record(reduced[0], self._value(reduced[1], where, depth))
+        encoded = self._from_torch(value, where) or self._from_numpy(value, where)
         if encoded is not None:
             return encoded
-        name, fields = self._reduce(value, place)
-        return Record(name, self._value(fields, place, depth))
+        name, fields = self._reduce(value, where)
+        return Record(name, self._value(fields, where, depth))
 
-    def _reduce(self, value: Any, place: Place) -> tuple[str, object]:
+    def _reduce(self, value: Any, where: KeyPath) -> tuple[str, object]:
         try:
             if (reduced := stdlib.reduce(value)) is not None:
                 return reduced
@@ -111,76 +111,76 @@ class Encoder:
                 number = self._generators.setdefault(value, len(self._generators))
                 return reduced[0], (number, reduced[1])
         except Invalid as error:
-            raise refuse(place, f"cannot be saved: {error}") from None
-        if self._other is not None and (reduced := self._other(value, place)) is not None:
+            raise refuse(where, f"cannot be saved: {error}") from None
+        if self._other is not None and (reduced := self._other(value, where)) is not None:
             return reduced
         advice = "convert it, or name its type with stepkeep.register"
-        raise refuse(place, f"is a {type_name(value)}, which a state cannot hold; {advice}")
+        raise refuse(where, f"is a {type_name(value)}, which a state cannot hold; {advice}")
 
-    def _registered(self, value: Any, place: Place, depth: int) -> Record:
-        kind, size, data = type(value), self._walk.size, self._walk.data
+    def _registered(self, value: Any, where: KeyPath, depth: int) -> Record:
+        kind, size, data = type(value), self._traversal.size, self._traversal.data
         registered = registry.by_type[kind]
         try:
             fields: Any = registered.encode(value)
         except Invalid as error:
-            raise refuse(place, f"cannot be saved: {error}") from None
+            raise refuse(where, f"cannot be saved: {error}") from None
         if type(fields) in (list, dict):
             # An encoder may fill the same container for each value, which is then no repeat.
             fields = fields.copy()
-        record = Record(registered.name, self._value(fields, place, depth))
-        self._walk.made += self._walk.data > data
-        size = self._walk.size - size + self._walk.data - data
+        record = Record(registered.name, self._value(fields, where, depth))
+        self._traversal.made += self._traversal.data > data
+        size = self._traversal.size - size + self._traversal.data - data
         if kind not in self.samples or size < self.samples[kind].size:
-            self.samples[kind] = Sample(value, fields, place, size)
+            self.samples[kind] = Sample(value, fields, where, size)
         return record
 
-    def _items(self, items: Collection[object], place: Place, depth: int) -> list[object]:
-        self._walk.count(len(items))
+    def _items(self, items: Collection[object], where: KeyPath, depth: int) -> list[object]:
+        self._traversal.count(len(items))
         # The state of `random` is 625 numbers, at every commit.
         return [
             item
             if type(item) is int and 0 <= item < 2**64
-            else self._value(item, (place, i), depth)
+            else self._value(item, (where, i), depth)
             for i, item in enumerate(items)
         ]
 
-    def _members(self, members: Collection[object], place: Place, depth: int) -> list[object]:
+    def _members(self, members: Collection[object], where: KeyPath, depth: int) -> list[object]:
         """Sorted, because the order of a set differs from one process to the next."""
         originals = list(members)
-        items = self._items(originals, place, depth)
+        items = self._items(originals, where, depth)
 
         def sort() -> None:
             pairs = sorted(zip(originals, items, strict=True), key=lambda pair: _sort_key(pair[0]))
             items[:] = [item for _, item in pairs]
 
-        self._walk.at_end(sort)
+        self._traversal.at_end(sort)
         return items
 
-    def _entries(self, entries: dict[Any, Any], place: Place, depth: int) -> object:
-        self._walk.count(2 * len(entries))
+    def _entries(self, entries: dict[Any, Any], where: KeyPath, depth: int) -> object:
+        self._traversal.count(2 * len(entries))
         if all(type(key) is str or (type(key) in (int, bool) and fits(key)) for key in entries):
             return {
-                self._value(key, place): self._value(item, (place, key), depth)
+                self._value(key, where): self._value(item, (where, key), depth)
                 for key, item in entries.items()
             }
         pairs = [
-            (self._key(key, place, depth + 2), self._value(item, (place, key), depth + 2))
+            (self._key(key, where, depth + 2), self._value(item, (where, key), depth + 2))
             for key, item in entries.items()
         ]
         return Record("python.dict", pairs)
 
-    def _key(self, key: object, place: Place, depth: int) -> object:
-        encoded = self._value(key, (place, A_KEY), depth)
+    def _key(self, key: object, where: KeyPath, depth: int) -> object:
+        encoded = self._value(key, (where, A_KEY), depth)
         if not _equals_its_copy(key):
             why = "which could not be looked up after a resume; use a name or an index"
-            raise refuse(place, f"has a {type_name(key)} as a key, {why}")
+            raise refuse(where, f"has a {type_name(key)} as a key, {why}")
         return encoded
 
-    def _from_torch(self, value: Any, place: Place) -> object:
+    def _from_torch(self, value: Any, where: KeyPath) -> object:
         if (torch := torch_backend.loaded()) is None:
             return None
         if isinstance(value, torch.Tensor):
-            raw = self._tensor(torch_backend.find(value, place), place)
+            raw = self._tensor(torch_backend.find(value, where), where)
             if isinstance(value, torch.nn.Parameter):
                 return Record("torch.Parameter", (raw, value.requires_grad))
             return Record("torch.requires_grad", raw) if value.requires_grad else raw
@@ -192,46 +192,46 @@ class Encoder:
             return Record("torch.dtype", torch_backend.dtype_name(value))
         return None
 
-    def _from_numpy(self, value: Any, place: Place) -> object:
+    def _from_numpy(self, value: Any, where: KeyPath) -> object:
         if (numpy := numpy_backend.loaded()) is None:
             return None
         if isinstance(value, numpy.generic):
-            self._walk.made += 1
-            return Record("numpy.scalar", self._from_numpy(numpy.array(value), place))
+            self._traversal.made += 1
+            return Record("numpy.scalar", self._from_numpy(numpy.array(value), where))
         if isinstance(value, numpy.dtype):
-            return Record("numpy.dtype", numpy_backend.describe_dtype(value, place))
+            return Record("numpy.dtype", numpy_backend.describe_dtype(value, where))
         if not isinstance(value, numpy.ndarray):
             return None
         if numpy_backend.is_plain(value):
-            return self._tensor(numpy_backend.find(value, place), place)
-        description = numpy_backend.describe_dtype(value.dtype, place)
+            return self._tensor(numpy_backend.find(value, where), where)
+        description = numpy_backend.describe_dtype(value.dtype, where)
         return Record(
-            "numpy.array", (self._tensor(numpy_backend.find(value, place), place), description)
+            "numpy.array", (self._tensor(numpy_backend.find(value, where), where), description)
         )
 
-    def _tensor(self, found: Found, place: Place) -> object:
-        self._walk.data += found.view.dense_bytes()
+    def _tensor(self, found: Found, where: KeyPath) -> object:
+        self._traversal.data += found.view.dense_bytes()
         if not self._reads:
             return found.view
         if 0 in found.view.shape:
             # Empty tensors all have one address, and nothing to share.
-            self._walk.made += 1
+            self._traversal.made += 1
             return found.raw()
         if found.view not in self._tensors:
-            self._tensors[found.view] = found.raw(), place
+            self._tensors[found.view] = found.raw(), where
         return self._tensors[found.view][0]
 
     def warn_of_overlap(self) -> None:
         """Names one pair: a state that has any tends to have many."""
-        furthest: dict[str, tuple[int, Place]] = {}
+        furthest: dict[str, tuple[int, KeyPath]] = {}
         for view in sorted(self._tensors, key=View.extent):
-            (start, end), place = view.extent(), self._tensors[view][1]
+            (start, end), where = view.extent(), self._tensors[view][1]
             reached, other = furthest.get(view.device, (0, ""))
             if start < reached:
-                pair = f"{describe(other)} and {describe(place)}"
+                pair = f"{describe(other)} and {describe(where)}"
                 warn(f"{pair} overlap in memory, and will be separate after a resume")
                 return
-            furthest[view.device] = end, place
+            furthest[view.device] = end, where
 
 
 def _is_unusual_array(value: Any) -> bool:

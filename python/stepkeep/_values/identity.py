@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._errors import Invalid
-from .._key_path import Place, check_text, refuse, type_name
+from .._key_path import KeyPath, check_text, refuse, type_name
 from .._tensors import numpy_backend, torch_backend
 from .encode import fits
-from .traversal import Walk
+from .traversal import Traversal
 
 _MAX_BYTES = 16 << 20
 """The library's limit on a whole identity, in which a value takes at least a byte."""
@@ -35,55 +35,55 @@ def encode_identity(identity: object) -> dict[str, object]:
 
 class _Encoder:
     def __init__(self) -> None:
-        self._walk = Walk(1, _MAX_BYTES)
+        self._traversal = Traversal(1, _MAX_BYTES)
 
-    def encode(self, value: Any, place: Place, depth: int) -> object:
+    def encode(self, value: Any, where: KeyPath, depth: int) -> object:
         if type(value) is str:
-            return self._walk.text(value, place)
+            return self._traversal.text(value, where)
         if value is None or type(value) in (bool, float) or (type(value) is int and fits(value)):
             return value
-        return self._walk.enter(value, place, depth, self._compound)
+        return self._traversal.enter(value, where, depth, self._compound)
 
-    def _compound(self, value: Any, place: Place, depth: int) -> object:
+    def _compound(self, value: Any, where: KeyPath, depth: int) -> object:
         if isinstance(value, enum.Enum):
             # By value, so that "gptq" and Method.GPTQ are one setting.
-            return self.encode(value.value, place, depth)
+            return self.encode(value.value, where, depth)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         elif isinstance(value, argparse.Namespace) and not isinstance(value, Mapping):
-            value = {name: _flag(flag, (place, name)) for name, flag in vars(value).items()}
+            value = {name: _flag(flag, (where, name)) for name, flag in vars(value).items()}
         if isinstance(value, Mapping):
-            self._walk.count(len(value))
+            self._traversal.count(len(value))
             entries = {
-                self.encode(_key(key, place), place, depth): self.encode(item, (place, key), depth)
+                self.encode(_key(key, where), where, depth): self.encode(item, (where, key), depth)
                 for key, item in value.items()
             }
             if len(entries) != len(value):
-                raise refuse(place, "has two keys that read the same as text")
+                raise refuse(where, "has two keys that read the same as text")
             return entries
         if isinstance(value, list | tuple | set | frozenset):
-            self._walk.count(len(value))
-            items = [self.encode(item, (place, i), depth) for i, item in enumerate(value)]
+            self._traversal.count(len(value))
+            items = [self.encode(item, (where, i), depth) for i, item in enumerate(value)]
             if isinstance(value, set | frozenset):
-                self._walk.at_end(lambda: items.sort(key=repr))
+                self._traversal.at_end(lambda: items.sort(key=repr))
             return items
-        return self.encode(_scalar(value, place), place, depth)
+        return self.encode(_scalar(value, where), where, depth)
 
 
-def _flag(value: Any, place: Place) -> object:
+def _flag(value: Any, where: KeyPath) -> object:
     """The function that `set_defaults(func=...)` gives a subcommand counts by its name."""
     if not (inspect.isfunction(value) or inspect.ismethod(value) or inspect.isbuiltin(value)):
         return value
     if value.__name__ == "<lambda>":
-        raise refuse(place, "is a lambda, which has no name to know it by; use a def")
+        raise refuse(where, "is a lambda, which has no name to know it by; use a def")
     return f"{value.__module__}.{value.__qualname__}"
 
 
-def _key(key: object, place: Place) -> str:
-    return str(_scalar(key.value if isinstance(key, enum.Enum) else key, place))
+def _key(key: object, where: KeyPath) -> str:
+    return str(_scalar(key.value if isinstance(key, enum.Enum) else key, where))
 
 
-def _scalar(value: Any, place: Place) -> object:
+def _scalar(value: Any, where: KeyPath) -> object:
     torch, numpy = torch_backend.loaded(), numpy_backend.loaded()
     if numpy is not None and isinstance(value, numpy.generic):
         value = value.item()
@@ -95,9 +95,9 @@ def _scalar(value: Any, place: Place) -> object:
         return float(value)
     if isinstance(value, str):
         # The text itself, whatever a subclass makes of `str()`.
-        return check_text(str.__str__(value), place)
+        return check_text(str.__str__(value), where)
     if isinstance(value, os.PathLike):
-        return check_text(os.fsdecode(value), place)
+        return check_text(os.fsdecode(value), where)
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         # As `json.dumps(default=str)` writes it, and YAML too.
         return str(value)
@@ -108,4 +108,4 @@ def _scalar(value: Any, place: Place) -> object:
     if numpy is not None and isinstance(value, type) and issubclass(value, numpy.generic):
         return str(numpy.dtype(value))
     advice = "give settings as plain values, and data as a digest"
-    raise refuse(place, f"is a {type_name(value)}, which an identity cannot hold; {advice}")
+    raise refuse(where, f"is a {type_name(value)}, which an identity cannot hold; {advice}")

@@ -8,14 +8,14 @@ converts each object once and adds up what its repeats would take, so it refuses
 from collections.abc import Callable
 from typing import Any
 
-from .._key_path import Place, check_text, refuse
+from .._key_path import KeyPath, check_text, refuse
 from .._native import MAX_NESTING
 
 _LONG = 256
 """Shorter texts repeat in any honest value, and cost no more than a few numbers."""
 
 
-class Walk:
+class Traversal:
     """Without a limit it converts every appearance of an object afresh."""
 
     def __init__(self, value_bytes: int, max_repeated_bytes: int | None) -> None:
@@ -36,30 +36,30 @@ class Walk:
     def count(self, values: int) -> None:
         self.size += values * self._value_bytes
 
-    def text(self, text: str | bytes, place: Place) -> Any:
+    def text(self, text: str | bytes, where: KeyPath) -> Any:
         self.size += len(text)
         if len(text) >= _LONG:
             if id(text) in self._done:
-                self._repeat(len(text), place)
+                self._repeat(len(text), where)
                 return text
             self._done[id(text)] = text, text, 0, 0, 0, 0
-        return check_text(text, place) if isinstance(text, str) and not text.isascii() else text
+        return check_text(text, where) if isinstance(text, str) and not text.isascii() else text
 
     def enter(
-        self, value: object, place: Place, depth: int, convert: Callable[[Any, Place, int], Any]
+        self, value: object, where: KeyPath, depth: int, convert: Callable[[Any, KeyPath, int], Any]
     ) -> Any:
         """Converts a value that may hold others, and that lies inside `depth` containers."""
         key, deepest = id(value), self._deepest
         if key in self._open:
-            raise refuse(place, "contains itself")
+            raise refuse(where, "contains itself")
         done = None if self._limit is None else self._done.get(key)
         self._deepest = depth if done is None else depth + done[2]
         if self._deepest >= MAX_NESTING:
-            raise refuse(place, f"is nested more than {MAX_NESTING} deep")
+            raise refuse(where, f"is nested more than {MAX_NESTING} deep")
         if done is None:
             size, data, made = self.size, self.data, self.made
             self._open.add(key)
-            result = convert(value, place, depth + 1)
+            result = convert(value, where, depth + 1)
             self._open.remove(key)
             size, data, made = self.size - size, self.data - data, self.made - made
             self._done[key] = value, result, self._deepest - depth, size, data, made
@@ -67,7 +67,7 @@ class Walk:
             _, result, _, size, data, made = done
             self.size, self.data, self.made = self.size + size, self.data + data, self.made + made
             self.shares_made |= made > 0
-            self._repeat(size, place)
+            self._repeat(size, where)
         if deepest > self._deepest:
             self._deepest = deepest
         if not self._open:
@@ -79,11 +79,11 @@ class Walk:
         """Puts off work that unfolds a value, such as `repr`, until the whole has passed."""
         self._at_end.append(work)
 
-    def _repeat(self, size: int, place: Place) -> None:
+    def _repeat(self, size: int, where: KeyPath) -> None:
         self._repeated += size
         if self._limit is not None and self._repeated > self._limit:
             raise refuse(
-                place,
+                where,
                 "repeats an earlier value; each repeat is stored in full, and together they pass "
                 f"the limit of {self._limit >> 20} MiB. Hold the value once, and refer to it by "
                 "a name or an index",

@@ -1,4 +1,4 @@
-"""Carrying over what the last survey noted of the subtrees that have not changed since."""
+"""Carrying over what the last scan noted of the subtrees that have not changed since."""
 
 from itertools import accumulate, count
 from operator import attrgetter
@@ -11,11 +11,11 @@ from ..model.slots import holds_tensors, is_cache
 from ..model.tree import Node, traits
 
 if TYPE_CHECKING:
-    from .scan import Survey
+    from .scan import Scan
 
 
-class Unchanged:
-    def __init__(self, model: Any, previous: "Survey | None") -> None:
+class UnchangedSubtrees:
+    def __init__(self, model: Any, previous: "Scan | None") -> None:
         torch = torch_backend.loaded()
         rules = SimpleNamespace(
             is_usual_module=_is_usual_module,
@@ -27,8 +27,8 @@ class Unchanged:
         )
         self._signatures, self._previous = _native.Signatures(model, rules), previous
         if previous is not None:
-            # A subtree's modules lie side by side in a survey, and so do its slots.
-            self._modules, self._slots = list(previous.modules), list(previous.marks)
+            # A subtree's modules lie side by side in a scan, and so do its slots.
+            self._modules, self._slots = list(previous.modules), list(previous.infos)
             self._positions = dict(zip(self._modules, count()))
             counts = map(attrgetter("slots"), previous.modules.values())
             self._starts = list(accumulate(counts, initial=0))
@@ -37,7 +37,7 @@ class Unchanged:
         # An ancestor's hook may hold its tensors.
         return None if node.hook is not None else self._signatures.of(node.module)
 
-    def carry(self, node: Node, into: "Survey") -> bool:
+    def carry(self, node: Node, into: "Scan") -> bool:
         """If the subtree has not changed, copies all that was noted of it."""
         old, signature = self._previous, self.signature(node)
         if old is None or signature is None or node.path not in old.modules:
@@ -48,7 +48,7 @@ class Unchanged:
         end = first + signature[1]
         slots = self._slots[self._starts[first] : self._starts[end]]
         _copy(old.modules, into.modules, self._modules[first:end])
-        _copy(old.marks, into.marks, slots)
+        _copy(old.infos, into.infos, slots)
         _copy(old.fingerprints, into.fingerprints, slots)
         return True
 

@@ -1,4 +1,4 @@
-"""What a survey notes of one slot or one module."""
+"""What a scan notes of one slot or one module."""
 
 import enum
 import inspect
@@ -15,8 +15,8 @@ from .fingerprints import differ, of_value
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
-class Mark(NamedTuple):
-    """What a survey notes of a slot, apart from its fingerprint."""
+class SlotInfo(NamedTuple):
+    """What a scan notes of a slot, apart from its fingerprint."""
 
     kind: Kind
     dtype: Any
@@ -43,7 +43,7 @@ class Mark(NamedTuple):
         return "{} {} {}".format(*torch_backend.signature(self), self.note).rstrip()
 
 
-class ModuleMark(NamedTuple):
+class ModuleInfo(NamedTuple):
     cls: str
     identity: int
     hooks: Hooks
@@ -52,7 +52,7 @@ class ModuleMark(NamedTuple):
     hidden: dict[str, tuple[int, int]]
     """The address and the length of each private object, and of each container."""
     slots: int
-    """How many marks its own slots have."""
+    """How many infos its own slots have."""
     signature: tuple[int, int] | None
     """Of its subtree, as `_native.Signatures` gives it."""
 
@@ -79,11 +79,11 @@ class Opaque:
         return repr(self.value) if is_enum else f"a {type(self.value).__name__}"
 
 
-def mark_of(slot: Slot) -> Mark:
+def slot_info(slot: Slot) -> SlotInfo:
     outer, offloaded_to = slot.tensor, slot.offloaded_to()
     tensor = tensors.local(outer)
     if torch_backend.loaded().nn.parameter.is_lazy(tensor):
-        return Mark(slot.kind, None, None, tensors.NO_DATA, None, "meta", 0, id(outer), None)
+        return SlotInfo(slot.kind, None, None, tensors.NO_DATA, None, "meta", 0, id(outer), None)
     notes, strides, address, identity = [], None, 0, id(outer)
     stamp: object = None
     if offloaded_to is not None and tensor.is_meta:
@@ -108,7 +108,7 @@ def mark_of(slot: Slot) -> Mark:
     size = 0 if notes[:1] == [tensors.NO_DATA] else tensor.numel() * tensor.itemsize
     extent = tensors.span(tensor.shape, strides) * tensor.itemsize if strides is not None else 0
     fields = " ".join(notes), strides, place, address, identity, stamp, size, extent
-    return Mark(slot.kind, dtype, shape, *fields, slot.registered().requires_grad)
+    return SlotInfo(slot.kind, dtype, shape, *fields, slot.registered().requires_grad)
 
 
 def is_simple(value: Any) -> bool:
@@ -119,9 +119,9 @@ def is_simple(value: Any) -> bool:
     return kind in _SCALARS or kind is torch.dtype
 
 
-def module_mark(
+def module_info(
     module: Any, attributes: dict[str, Any], slots: int, signature: tuple[int, int] | None
-) -> ModuleMark:
+) -> ModuleInfo:
     for name, value in attributes.items():
         if type(value) not in _SCALARS:
             attributes[name] = Simple(repr(value)) if is_simple(value) else Opaque(value)
@@ -133,7 +133,7 @@ def module_mark(
         and (name[0] == "_" or (isinstance(value, dict | set | list) and not is_simple(value)))
     }
     cls = tree.traits(module.__class__).name
-    return ModuleMark(cls, id(module), hooks_of(module), attributes, hidden, slots, signature)
+    return ModuleInfo(cls, id(module), hooks_of(module), attributes, hidden, slots, signature)
 
 
 @cache

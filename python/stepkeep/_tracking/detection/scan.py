@@ -16,54 +16,54 @@ from ..model.slot import Slot
 from ..model.slots import attributes_of, slots_of
 from . import fingerprints
 from .fingerprints import Batch, Fingerprint
-from .incremental import Unchanged
-from .metadata import Mark, ModuleMark, attribute_differs, mark_of, module_mark
+from .incremental import UnchangedSubtrees
+from .metadata import ModuleInfo, SlotInfo, attribute_differs, module_info, slot_info
 
 _FILE_CLOCK_NS = 2 * 10**9
 """The coarsest clock of a file system. A file this young may change and keep its stamp."""
 
 
-class Survey:
-    def __init__(self, model: Any, previous: "Survey | None" = None) -> None:
-        """What has not changed since `previous` keeps its very marks, and its files stay unread."""
+class Scan:
+    def __init__(self, model: Any, previous: "Scan | None" = None) -> None:
+        """What has not changed since `previous` keeps its very infos, and its files stay unread."""
         torch_backend.synchronize()
         self.began_ns = time.time_ns()
-        self.modules: dict[str, ModuleMark] = {}
-        self.marks: dict[str, Mark] = {}
+        self.modules: dict[str, ModuleInfo] = {}
+        self.infos: dict[str, SlotInfo] = {}
         self.unreadable: dict[str, str] = {}
         """Why the extra state at a path cannot be saved."""
         self.fingerprints: dict[str, Fingerprint] = {}
         self._token: object = object()
         self._carried_from = None if previous is None else previous._token
-        self._visited: dict[str, ModuleMark] = {}
-        self._visited_slots: dict[str, Mark] = {}
+        self._visited: dict[str, ModuleInfo] = {}
+        self._visited_slots: dict[str, SlotInfo] = {}
         with _no_collection():
-            unchanged, slots = Unchanged(model, previous), {}
+            unchanged, slots = UnchangedSubtrees(model, previous), {}
             for node in tree.walk(tree.root(model), lambda node: unchanged.carry(node, self)):
-                slots.update(self._mark(node, unchanged.signature(node)))
-            self.whole_up_to: int = _whole_up_to(self.marks)
+                slots.update(self._add_module(node, unchanged.signature(node)))
+            self.whole_up_to: int = _whole_up_to(self.infos)
             """The size in bytes of the largest tensors that are hashed whole."""
             self._fingerprint(slots, previous)
-            self.ties = _ties(self.marks)
+            self.ties = _ties(self.infos)
             """For each slot that shares memory with others: all of them, in the model's order."""
 
-    def _mark(self, node: tree.Node, signature: tuple[int, int] | None) -> dict[str, Slot]:
+    def _add_module(self, node: tree.Node, signature: tuple[int, int] | None) -> dict[str, Slot]:
         """Notes one module, and returns its slots that still need a fingerprint."""
-        attributes, slots, earlier = attributes_of(node.module), {}, len(self.marks)
+        attributes, slots, earlier = attributes_of(node.module), {}, len(self.infos)
         for name, slot in slots_of(node, attributes).items():
             attributes.pop(name, None)
             path = tree.join(node.path, name)
             if slot.kind == "extra":
-                self._mark_extra_state(path, slot)
+                self._add_extra_state(path, slot)
             else:
-                self.marks[path], slots[path] = mark_of(slot), slot
-            if path in self.marks:
-                self._visited_slots[path] = self.marks[path]
-        mark = module_mark(node.module, attributes, len(self.marks) - earlier, signature)
-        self.modules[node.path] = self._visited[node.path] = mark
+                self.infos[path], slots[path] = slot_info(slot), slot
+            if path in self.infos:
+                self._visited_slots[path] = self.infos[path]
+        info = module_info(node.module, attributes, len(self.infos) - earlier, signature)
+        self.modules[node.path] = self._visited[node.path] = info
         return slots
 
-    def _mark_extra_state(self, path: str, slot: Slot) -> None:
+    def _add_extra_state(self, path: str, slot: Slot) -> None:
         try:
             if not (entries := slot.read()):
                 return
@@ -72,21 +72,21 @@ class Survey:
             # The module's own code may fail in any way, and the model is usable all the same.
             self.unreadable[path] = str(error)
         else:
-            self.marks[path] = Mark("extra", None, None, "extra state", None, None, 0, 0, None)
+            self.infos[path] = SlotInfo("extra", None, None, "extra state", None, None, 0, 0, None)
 
-    def _fingerprint(self, slots: dict[str, Slot], previous: "Survey | None") -> None:
+    def _fingerprint(self, slots: dict[str, Slot], previous: "Scan | None") -> None:
         batch, counts = Batch(), {}
         for path, slot in slots.items():
-            mark, on_disk = self.marks[path], slot.tensor.is_meta and slot.file() is not None
-            if on_disk and previous is not None and previous._still_knows(path, mark):
+            info, on_disk = self.infos[path], slot.tensor.is_meta and slot.file() is not None
+            if on_disk and previous is not None and previous._still_knows(path, info):
                 self.fingerprints[path] = previous.fingerprints[path]
                 continue
             parts = [part for part in tensors.parts(slot.peek()) if part.numel()]
-            counts[path], whole = len(parts), mark.size <= self.whole_up_to
+            counts[path], whole = len(parts), info.size <= self.whole_up_to
             for part in parts:
                 if slot.tensor.is_meta:
                     # Scattered elements would read most of a file. Its stamp says more.
-                    dtype = None if mark.note else mark.dtype
+                    dtype = None if info.note else info.dtype
                     batch.add_copy(part, whole=whole, scattered=not on_disk, dtype=dtype)
                 else:
                     batch.add(part, whole=whole)
@@ -94,51 +94,51 @@ class Survey:
         for path, count in counts.items():
             self.fingerprints[path] = fingerprints.combine([next(taken) for _ in range(count)])
 
-    def _still_knows(self, path: str, on_disk: Mark) -> bool:
+    def _still_knows(self, path: str, on_disk: SlotInfo) -> bool:
         stamp: Any = on_disk.stamp
-        return self.marks.get(path) == on_disk and stamp[0] < self.began_ns - _FILE_CLOCK_NS
+        return self.infos.get(path) == on_disk and stamp[0] < self.began_ns - _FILE_CLOCK_NS
 
-    def but_for(self, other: "Survey", is_taken: Callable[[str], bool]) -> "Survey":
+    def with_parts_of(self, other: "Scan", is_taken: Callable[[str], bool]) -> "Scan":
         """A copy with the other's modules and slots at some paths. It cannot be a `previous`."""
         mixed = copy.copy(self)
         mixed._token, mixed._carried_from = object(), None
-        for name in ("modules", "marks", "fingerprints", "ties"):
+        for name in ("modules", "infos", "fingerprints", "ties"):
             ours, theirs = getattr(self, name), getattr(other, name)
             sources = {path: theirs if is_taken(path) else ours for path in ours | theirs}
             setattr(mixed, name, {p: source[p] for p, source in sources.items() if p in source})
         return mixed
 
-    def without_objects(self) -> "Survey":
+    def without_objects(self) -> "Scan":
         """A copy that has only the slots, and so keeps none of the model's objects alive."""
         bare = copy.copy(self)
         bare.modules, bare._visited = {}, {}
         return bare
 
-    def modules_since(self, before: "Survey") -> dict[str, ModuleMark]:
+    def modules_since(self, before: "Scan") -> dict[str, ModuleInfo]:
         """Leaves out only modules that are known to be as they were."""
         return self._visited if self._carried_from is before._token else self.modules
 
-    def marks_since(self, before: "Survey") -> dict[str, Mark]:
+    def infos_since(self, before: "Scan") -> dict[str, SlotInfo]:
         """Leaves out only slots that are known to be as they were."""
-        return self._visited_slots if self._carried_from is before._token else self.marks
+        return self._visited_slots if self._carried_from is before._token else self.infos
 
-    def changed_since(self, before: "Survey") -> list[str]:
+    def changed_since(self, before: "Scan") -> list[str]:
         """The slots that may differ, those that are gone last. A move to a device is no change."""
-        marks, old_marks = self.marks, before.marks
-        changed = {path for path in self.marks_since(before) if self._has_changed(path, before)}
+        infos, old_infos = self.infos, before.infos
+        changed = {path for path in self.infos_since(before) if self._has_changed(path, before)}
         for path, tied in self.ties.items():
             if tied != before.ties.get(path) and not set(tied) <= set(before.ties.get(path, ())):
                 changed.add(path)
-        for path in before.ties.keys() & marks.keys():
+        for path in before.ties.keys() & infos.keys():
             if (
                 self.ties.get(path) != before.ties[path]
-                and marks[path][5:8] != old_marks[path][5:8]
+                and infos[path][5:8] != old_infos[path][5:8]
             ):
                 changed.add(path)
-        return in_order(marks, changed) + gone(marks, old_marks)
+        return in_order(infos, changed) + gone(infos, old_infos)
 
-    def _has_changed(self, path: str, before: "Survey") -> bool:
-        new, old = self.marks[path], before.marks.get(path)
+    def _has_changed(self, path: str, before: "Scan") -> bool:
+        new, old = self.infos[path], before.infos.get(path)
         if old is None or new[:4] != old[:4]:
             return True
         prints = self.fingerprints[path], before.fingerprints[path]
@@ -150,25 +150,25 @@ class Survey:
             return False
         return bool(new.place == old.place and new[:-1] != old[:-1])
 
-    def differs_at(self, path: str, before: "Survey") -> bool:
+    def differs_at(self, path: str, before: "Scan") -> bool:
         """Whether the slot is known to have another layout or other values."""
-        if path not in self.marks or path not in before.marks:
-            return path in self.marks or path in before.marks
+        if path not in self.infos or path not in before.infos:
+            return path in self.infos or path in before.infos
         is_other = fingerprints.differ(self.fingerprints[path], before.fingerprints[path])
-        return is_other or self.marks[path][:4] != before.marks[path][:4]
+        return is_other or self.infos[path][:4] != before.infos[path][:4]
 
     def geometry(self, tied: list[str]) -> dict[str, tuple[int, str | None]]:
         """For each of these slots: its offset in their memory, and the first that is its object."""
-        marks = [self.marks[path] for path in tied]
-        start = min(mark.address for mark in marks)
-        start -= start % max(mark.dtype.itemsize if mark.address else 1 for mark in marks)
+        infos = [self.infos[path] for path in tied]
+        start = min(info.address for info in infos)
+        start -= start % max(info.dtype.itemsize if info.address else 1 for info in infos)
         firsts: dict[int, str] = {}
         return {
-            path: (mark.address - start, firsts.setdefault(mark.identity, path))
-            for path, mark in zip(tied, marks, strict=True)
+            path: (info.address - start, firsts.setdefault(info.identity, path))
+            for path, info in zip(tied, infos, strict=True)
         }
 
-    def changed_attributes(self, before: "Survey") -> Iterator[tuple[str, list[str]]]:
+    def changed_attributes(self, before: "Scan") -> Iterator[tuple[str, list[str]]]:
         """Each module with the names of its attributes that are new, other or gone."""
         for path, new in self.modules_since(before).items():
             old = before.modules.get(path)
@@ -184,7 +184,7 @@ class Survey:
             if names:
                 yield path, names
 
-    def changed_values(self, before: "Survey") -> list[str]:
+    def changed_values(self, before: "Scan") -> list[str]:
         """The paths of those attributes."""
         changed = self.changed_attributes(before)
         return [tree.join(owner, name) for owner, names in changed for name in names]
@@ -194,43 +194,43 @@ def gone(new: Mapping[str, object], old: Mapping[str, object]) -> list[str]:
     return list(filterfalse(new.__contains__, old))
 
 
-def in_order(marks: Mapping[str, object], paths: Container[str]) -> list[str]:
-    """Those of the paths that have a mark, in the model's order."""
-    return list(filter(paths.__contains__, marks))
+def in_order(infos: Mapping[str, object], paths: Container[str]) -> list[str]:
+    """Those of the paths that have a info, in the model's order."""
+    return list(filter(paths.__contains__, infos))
 
 
-def _whole_up_to(marks: dict[str, Mark]) -> int:
+def _whole_up_to(infos: dict[str, SlotInfo]) -> int:
     room, largest = fingerprints.WHOLE_BYTES, 0
-    for size, count in sorted(Counter(map(attrgetter("size"), marks.values())).items()):
+    for size, count in sorted(Counter(map(attrgetter("size"), infos.values())).items()):
         if (room := room - size * count) < 0:
             break
         largest = size
     return largest
 
 
-def _ties(marks: dict[str, Mark]) -> dict[str, tuple[str, ...]]:
+def _ties(infos: dict[str, SlotInfo]) -> dict[str, tuple[str, ...]]:
     """Tensors in memory are tied if they overlap, and others if they are one object."""
-    paths, rows = list(marks), list(marks.values())
+    paths, rows = list(infos), list(infos.values())
     addresses = list(map(attrgetter("address"), rows))
     groups: dict[tuple[bool, int], list[int]] = {}
     first = reached = 0
     for index in sorted(range(len(rows)), key=addresses.__getitem__):
-        mark, address = rows[index], addresses[index]
+        info, address = rows[index], addresses[index]
         if not address:
-            if mark.identity:
-                groups.setdefault((False, mark.identity), []).append(index)
+            if info.identity:
+                groups.setdefault((False, info.identity), []).append(index)
         elif address >= reached:
-            first, reached = index, address + mark.extent
+            first, reached = index, address + info.extent
         else:
             groups.setdefault((True, first), [first]).append(index)
-            reached = max(reached, address + mark.extent)
+            reached = max(reached, address + info.extent)
     tied = (tuple(paths[i] for i in sorted(group)) for group in groups.values() if len(group) > 1)
     return {path: group for group in tied for path in group}
 
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """A survey makes many objects and no garbage, so collections would only triple its time."""
+    """A scan makes many objects and no garbage, so collections would only triple its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

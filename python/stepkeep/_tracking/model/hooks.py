@@ -24,14 +24,14 @@ def hooks_of(module: Any) -> Hooks:
         )
         if hooks
         for handle, hook in hooks.items()
-        if _home(hook) != _HARMLESS
+        if _defining_module(hook) != _HARMLESS
     ]
     own = vars(module)
     # TorchScript sets one for its own ends.
     if "forward" in own and "_c" not in own:
         forward = own["forward"]
         for _ in _UNDER_OFFLOADER:
-            forward = own.get(_UNDER_OFFLOADER.get(_home(forward), ""), forward)
+            forward = own.get(_UNDER_OFFLOADER.get(_defining_module(forward), ""), forward)
         if (function := _function(forward)) is not type(module).forward:
             found.append((f"forward {_name(forward)}", id(function)))
     return tuple(found)
@@ -46,6 +46,6 @@ def _name(code: Any) -> str:
     return str(getattr(function := _function(code), "__name__", type(function).__name__))
 
 
-def _home(code: Any) -> str:
+def _defining_module(code: Any) -> str:
     """Unlike `__module__`, this is not changed by `functools.wraps`."""
     return str(getattr(_function(code), "__globals__", {}).get("__name__"))

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..._errors import Error
-from ..._key_path import Place, refuse, type_name
+from ..._key_path import KeyPath, refuse, type_name
 from ..._native import Device, RawTensor, Record
 from ..._tensors import torch_backend
 from ..._values.decode import decode
@@ -26,21 +26,21 @@ Put = Callable[[RawTensor], str]
 """Takes a tensor, and returns the key under which it is stored."""
 
 
-def to_tree(value: object, place: Place, put: Put, classes: set[str] | None = None) -> Any:
+def to_tree(value: object, where: KeyPath, put: Put, classes: set[str] | None = None) -> Any:
     """The names of the safe classes that it needs are added to `classes`."""
     needed = set() if classes is None else classes
-    reduced = encode(value, place, other=lambda v, at: _reduce(v, at, needed), warns=False)
+    reduced = encode(value, where, other=lambda v, at: _reduce(v, at, needed), warns=False)
     return _to_json(reduced, put)
 
 
-def from_tree(tree: Any, place: Place, get: Callable[[str], Any]) -> Any:
+def from_tree(tree: Any, where: KeyPath, get: Callable[[str], Any]) -> Any:
     """`get` gives the row-major CPU tensor for a key."""
-    return decode(_from_json(tree, get, {}), place, other=_rebuild)
+    return decode(_from_json(tree, get, {}), where, other=_rebuild)
 
 
-def digest(value: object, place: Place) -> int:
+def digest(value: object, where: KeyPath) -> int:
     """Of all that would be stored, but for the devices."""
-    described = to_tree(value, place, lambda raw: f"{raw.dtype} {raw.shape} {raw.digest()}")
+    described = to_tree(value, where, lambda raw: f"{raw.dtype} {raw.shape} {raw.digest()}")
     text = re.sub(r', "on": "[^"]*"}', "}", json.dumps(described))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())
 
@@ -56,7 +56,7 @@ def _is_safe(cls: type) -> bool:
     return cls in allowed or cls in (entry[0] for entry in allowed if isinstance(entry, tuple))
 
 
-def _reduce(value: Any, place: Place, classes: set[str]) -> tuple[str, object] | None:
+def _reduce(value: Any, where: KeyPath, classes: set[str]) -> tuple[str, object] | None:
     torch, cls = torch_backend.require(), type(value)
     if cls in (torch.Tensor, torch.nn.Parameter):
         return ("stepkeep.qtensor", _reduce_quantized(value)) if value.is_quantized else None
@@ -64,7 +64,7 @@ def _reduce(value: Any, place: Place, classes: set[str]) -> tuple[str, object] |
         if not isinstance(value, torch.Tensor):
             return None
         advice = "pass its class to torch.serialization.add_safe_globals or to stepkeep.register"
-        raise refuse(place, f"is a {type_name(value)}, which may not be loaded; {advice}")
+        raise refuse(where, f"is a {type_name(value)}, which may not be loaded; {advice}")
     classes.add(name := class_name(cls))
     if isinstance(value, enum.Enum):
         return "stepkeep.enum", (name, value.value)
@@ -79,7 +79,7 @@ def _reduce(value: Any, place: Place, classes: set[str]) -> tuple[str, object] |
         return "stepkeep.wrapper", (name, inner, context, tuple(value.shape), value.stride())
     if value.numel() and not value.data_ptr():
         raise refuse(
-            place, f"is a {type_name(value)}, which has no __tensor_flatten__; register it"
+            where, f"is a {type_name(value)}, which has no __tensor_flatten__; register it"
         )
     return "stepkeep.subclass", (name, tensors.own_data(value), dict(vars(value)))
 
@@ -168,7 +168,7 @@ def _from_json(node: Any, get: Callable[[str], Any], raws: dict[str, RawTensor])
             if key not in raws:
                 dtype, shape = torch_backend.signature(tensor := get(key))
                 dense = tensors.bits(tensor).permute(order).contiguous()
-                memory = torch_backend._memory(dense)
+                memory = torch_backend.memory_of(dense)
                 raws[key] = RawTensor(dtype, shape, order, device, memory, dense)
             return raws[key]
     return node

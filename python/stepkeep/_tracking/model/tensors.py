@@ -34,7 +34,9 @@ def has_data(tensor: Any) -> bool:
         return False
     if not is_plain(tensor) or not tensor.numel():
         return True
-    return not torch_backend._is_cut(tensor, span(tensor.shape, tensor.stride()) * tensor.itemsize)
+    return not torch_backend.is_truncated(
+        tensor, span(tensor.shape, tensor.stride()) * tensor.itemsize
+    )
 
 
 def address(tensor: Any) -> int:

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..._errors import Invalid, Mismatch
-from ..detection.metadata import Mark
-from ..detection.scan import Survey
-from ..diagnostics import Difference, Troubles, mismatch, some
+from ..detection.metadata import SlotInfo
+from ..detection.scan import Scan
+from ..diagnostics import Diagnostics, Difference, list_names, mismatch
 from ..model import serialization, tree
 from ..model.slot import REGISTERED
 from .origin import Origin
@@ -32,13 +32,13 @@ def check_safe_classes(records: Collection[Record]) -> None:
     needed = {name for record in records for name in record.needs}
     if needed and (missing := sorted(needed - serialization.safe_classes().keys())):
         raise Mismatch(
-            f"the checkpoint holds values of {some(missing)}, which torch's safe list lacks. "
+            f"the checkpoint holds values of {list_names(missing)}, which torch's safe list lacks. "
             "Before run.track, import their package, or call torch.serialization.add_safe_globals"
         )
 
 
 def other_classes(
-    live: Survey, origin: Origin, replaced: Mapping[str, str | None], troubles: Troubles
+    live: Scan, origin: Origin, replaced: Mapping[str, str | None], diagnostics: Diagnostics
 ) -> list[Difference]:
     """Where the model lacks the classes that steps left. One that only moved is a warning."""
     wrong: list[Difference] = []
@@ -49,21 +49,21 @@ def other_classes(
             is_moved = is_moved and tree.leaf(has or "") == tree.leaf(saved or "")
             (moved if is_moved else wrong).append((path, saved, has))
     if moved and not wrong:
-        troubles.moved_classes(moved)
+        diagnostics.moved_classes(moved)
     return wrong
 
 
-def fits_as_it_is(live: Survey, holders: Holders) -> bool:
+def layouts_match(live: Scan, holders: Holders) -> bool:
     """Whether every saved tensor can be copied into the model, whatever its classes."""
     return all(
-        entry.layout == (live.marks[path].layout() if path in live.marks else None)
+        entry.layout == (live.infos[path].layout() if path in live.infos else None)
         for path, record in holders.items()
         if (entry := record.entries[path]).kind != "value"
     )
 
 
 def check_layouts(
-    marks: Mapping[str, Mark],
+    infos: Mapping[str, SlotInfo],
     records: Collection[Record],
     holders: Holders,
     origin: Origin,
@@ -73,22 +73,22 @@ def check_layouts(
     owners, positions = {record.path for record in records}, {r.position for r in records}
     held = {path: record for path, record in holders.items() if record.position in positions}
     # One object under two names is stored once.
-    stored_objects = {marks[path].identity for path in held if path in marks} - {0}
+    stored_objects = {infos[path].identity for path in held if path in infos} - {0}
     differences: list[Difference] = []
     for path, record in held.items():
-        entry, mark = record.entries[path], marks.get(path)
-        has = mark.layout() if mark is not None and mark.kind in REGISTERED else None
+        entry, info = record.entries[path], infos.get(path)
+        has = info.layout() if info is not None and info.kind in REGISTERED else None
         if record.is_described:
             is_checked = entry.kind in ("parameter", "buffer", "gone")
-            is_checked &= mark is None or mark.kind != "transient"
+            is_checked &= info is None or info.kind != "transient"
             if not is_checked or has == origin.layout(path) or tree.parent(path) in rebuilt:
                 continue
         if has != entry.layout:
             differences.append((path, entry.layout, has))
-    for path, mark in marks.items():
-        is_unsaved = path not in holders and mark.identity not in stored_objects
-        is_unsaved &= mark.kind in REGISTERED and tree.parent(path) not in rebuilt
+    for path, info in infos.items():
+        is_unsaved = path not in holders and info.identity not in stored_objects
+        is_unsaved &= info.kind in REGISTERED and tree.parent(path) not in rebuilt
         if is_unsaved and tree.lies_in(path, owners):
-            differences.append((path, None, mark.layout()))
+            differences.append((path, None, info.layout()))
     if differences:
         raise mismatch(sorted(differences))

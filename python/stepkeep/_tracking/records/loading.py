@@ -12,8 +12,8 @@ from ..._tensors import torch_backend
 from ..._tensors.layout import dense_strides
 from ..detection import fingerprints
 from ..detection.fingerprints import Fingerprint
-from ..detection.metadata import mark_of
-from ..detection.scan import Survey
+from ..detection.metadata import slot_info
+from ..detection.scan import Scan
 from ..diagnostics import mismatch
 from ..model import tensors, tree
 from ..model.slot import OFFLOADED, REGISTERED, Scratch, Slot
@@ -22,7 +22,7 @@ from .record import Entry, Record
 
 
 class Loader:
-    def __init__(self, model: Any, live: Survey, scratch: Scratch) -> None:
+    def __init__(self, model: Any, live: Scan, scratch: Scratch) -> None:
         """`live` is of the model before this loader changed it."""
         self._model, self._live, self._scratch = model, live, scratch
         self.loaded: dict[str, Fingerprint] = {}
@@ -82,7 +82,7 @@ class Loader:
         new = old.detach().new_empty_strided(old.shape, strides)
         tensors.copy_into(new, value)
         if "untied" in note:
-            slot.replace(_dress(new, slot.kind, old.requires_grad), None, self._scratch)
+            slot.replace(_as_kind(new, slot.kind, old.requires_grad), None, self._scratch)
         else:
             old.data = new
 
@@ -125,7 +125,7 @@ class Loader:
         for path, tensor in self._allocate(group, values, slots).items():
             entry, slot = group[path], slots.get(path)
             if (twin := entry.same_as or path) not in placed:
-                tensor = _dress(self._shard(path, entry, tensor), entry.kind, entry.requires_grad)
+                tensor = _as_kind(self._shard(path, entry, tensor), entry.kind, entry.requires_grad)
                 if (
                     slot is not None
                     and len(group) == 1
@@ -143,17 +143,17 @@ class Loader:
         """Whether the model has just such tensors, tied just so, that can be written in place."""
         live = self._live
         for path, entry in group.items():
-            if path not in slots or path not in live.marks or entry.key is None:
+            if path not in slots or path not in live.infos or entry.key is None:
                 return False
-            mark = mark_of(slots[path])
+            info = slot_info(slots[path])
             if not (
-                (mark.kind, mark.layout()) == (entry.kind, entry.layout)
-                and (mark.address, mark.identity) == live.marks[path][6:8]
+                (info.kind, info.layout()) == (entry.kind, entry.layout)
+                and (info.address, info.identity) == live.infos[path][6:8]
                 and set(live.ties.get(path, (path,))) == group.keys()
-                and (mark.place in OFFLOADED or mark.place == self._device(path, entry))
+                and (info.place in OFFLOADED or info.place == self._device(path, entry))
                 and (
-                    None in (mark.strides, entry.strides)
-                    or list(mark.strides or ()) == entry.strides
+                    None in (info.strides, entry.strides)
+                    or list(info.strides or ()) == entry.strides
                 )
             ):
                 return False
@@ -195,9 +195,9 @@ class Loader:
 
     def _device(self, path: str, entry: Entry) -> str:
         """This attempt's choice, unless a step made another or there was no tensor."""
-        mark = self._live.marks.get(path)
-        if mark is not None and not entry.moved and mark.place not in ("meta", *OFFLOADED):
-            return str(mark.place)
+        info = self._live.infos.get(path)
+        if info is not None and not entry.moved and info.place not in ("meta", *OFFLOADED):
+            return str(info.place)
         return "cpu" if entry.place is None or entry.place in OFFLOADED else entry.place
 
     def _left_in(self, entry: Entry) -> str | None:
@@ -230,8 +230,8 @@ class Loader:
     @cached_property
     def _paths_by_object(self) -> dict[int, list[str]]:
         paths = defaultdict(list)
-        for path, mark in self._live.marks.items():
-            paths[mark.identity].append(path)
+        for path, info in self._live.infos.items():
+            paths[info.identity].append(path)
         return paths
 
     def _target(self, path: str, entry: Entry, slot: Slot | None) -> Slot:
@@ -296,7 +296,7 @@ def _is_onloaded(group: dict[str, Entry]) -> bool:
     return any(entry.kind == "onloaded" for entry in group.values())
 
 
-def _dress(tensor: Any, kind: object, requires_grad: bool) -> Any:
+def _as_kind(tensor: Any, kind: object, requires_grad: bool) -> Any:
     parameter = torch_backend.require().nn.Parameter
     if kind == "parameter" and not isinstance(tensor, parameter):
         return parameter(tensor, requires_grad)

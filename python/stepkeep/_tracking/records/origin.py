@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from ..._artifacts import Stored
 from ..detection import fingerprints
-from ..detection.scan import Survey
-from ..diagnostics import Difference, Troubles
+from ..detection.scan import Scan
+from ..diagnostics import Diagnostics, Difference
 from ..model import tree
 from ..model.slot import REGISTERED
 from .record import Holders, Record
@@ -24,12 +24,12 @@ _UNFINISHED: dict[str, tuple[weakref.ref[Any], bytes]] = {}
 the first commit, and a notebook's cell may then be run again on the same model."""
 
 
-def begin(root: str, model: Any, live: Survey, troubles: Troubles) -> bytes:
+def begin(root: str, model: Any, live: Scan, diagnostics: Diagnostics) -> bytes:
     """The packed origin for a root that has no commit."""
     model = tree.root(model).module
     earlier, packed = _UNFINISHED.get(root, (lambda: None, b""))
     if earlier() is model and (found := Origin.unpack(packed).differences(live, {}, {}, {})):
-        troubles.another_model(found)
+        diagnostics.another_model(found)
     _UNFINISHED[root] = weakref.ref(model), Origin.of(live).pack()
     return _UNFINISHED[root][1]
 
@@ -45,12 +45,12 @@ class Origin:
     """The layout and the fingerprint of each parameter, buffer and extra state."""
 
     @classmethod
-    def of(cls, survey: Survey) -> Self:
-        classes = {path: mark.cls for path, mark in survey.modules.items()}
+    def of(cls, scan: Scan) -> Self:
+        classes = {path: info.cls for path, info in scan.modules.items()}
         slots = {
-            path: [mark.layout(), *survey.fingerprints[path]]
-            for path, mark in survey.marks.items()
-            if mark.kind in ("parameter", "buffer", "extra")
+            path: [info.layout(), *scan.fingerprints[path]]
+            for path, info in scan.infos.items()
+            if info.kind in ("parameter", "buffer", "extra")
         }
         return cls(classes, slots)
 
@@ -65,22 +65,22 @@ class Origin:
     def layout(self, path: str) -> str | None:
         return self.slots[path][0] if path in self.slots else None
 
-    def rebuilt(self, live: Survey, holders: Holders) -> set[str]:
+    def rebuilt(self, live: Scan, holders: Holders) -> set[str]:
         """The modules that are no longer in their first form, as after a rebuild by hand."""
         modules = {
-            path for path, mark in live.modules.items() if mark.cls != self.classes.get(path)
+            path for path, info in live.modules.items() if info.cls != self.classes.get(path)
         }
         for path, record in holders.items():
             if record.entries[path].kind in (*REGISTERED, "gone") and record.is_described:
-                mark = live.marks.get(path)
-                is_kept = mark is None or mark.kind in ("parameter", "buffer")
-                if is_kept and (mark and mark.layout()) != self.layout(path):
+                info = live.infos.get(path)
+                is_kept = info is None or info.kind in ("parameter", "buffer")
+                if is_kept and (info and info.layout()) != self.layout(path):
                     modules.add(tree.parent(path))
         return modules
 
     def differences(
         self,
-        live: Survey,
+        live: Scan,
         holders: Holders,
         replaced: Mapping[str, object],
         artifacts: Mapping[str, Stored],

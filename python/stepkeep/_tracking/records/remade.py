@@ -6,7 +6,7 @@ A record notes each as text, at a path. A resume checks that the model reads the
 from collections.abc import Iterable
 
 from ..detection.metadata import Simple
-from ..detection.scan import Survey
+from ..detection.scan import Scan
 from ..diagnostics import Difference
 from ..model import tree
 from .record import Record
@@ -15,8 +15,8 @@ HOOKS = "<hooks>"
 CLASS = "<class>"
 
 
-def describe(survey: Survey, path: str) -> str | None:
-    if (module := survey.modules.get(tree.parent(path))) is None:
+def describe(scan: Scan, path: str) -> str | None:
+    if (module := scan.modules.get(tree.parent(path))) is None:
         return None
     if (name := tree.leaf(path)) == CLASS:
         return tree.leaf(module.cls)
@@ -36,7 +36,7 @@ def expected(records: Iterable[Record]) -> dict[str, str | None]:
     return texts
 
 
-def differences(texts: dict[str, str | None], live: Survey) -> list[Difference]:
+def differences(texts: dict[str, str | None], live: Scan) -> list[Difference]:
     return [
         (path, text, has)
         for path, text in texts.items()

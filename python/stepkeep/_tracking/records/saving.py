@@ -1,4 +1,4 @@
-"""Making the record of a step, from the surveys before and after it."""
+"""Making the record of a step, from the scans before and after it."""
 
 from collections import defaultdict
 from collections.abc import Container, Sequence
@@ -9,8 +9,8 @@ from ..._errors import Invalid
 from ..._key_path import refuse
 from ..._native import RawTensor
 from ..._tensors import torch_backend
-from ..detection.scan import Survey, in_order
-from ..diagnostics import Troubles, some
+from ..detection.scan import Scan, in_order
+from ..diagnostics import Diagnostics, list_names
 from ..model import serialization, tensors, tree
 from ..model.slot import OFFLOADED, REGISTERED, Slot
 from ..model.slots import slots_of
@@ -21,21 +21,23 @@ from .structure import Structure
 class Saver:
     """Fills `record`, and gathers the tensors for its two artifacts. They are not copied."""
 
-    def __init__(self, model: Any, record: Record, troubles: Troubles, *, rebuilds: bool) -> None:
-        self._model, self._record, self._troubles = model, record, troubles
+    def __init__(
+        self, model: Any, record: Record, diagnostics: Diagnostics, *, rebuilds: bool
+    ) -> None:
+        self._model, self._record, self._diagnostics = model, record, diagnostics
         self._rebuilds = rebuilds
         self._slots: dict[str, dict[str, Slot]] = {}
         self._keys: dict[tuple[object, ...], str] = {}
         self.own: dict[str, Any] = {}
         self.others: dict[str, RawTensor] = {}
 
-    def save(self, first: Survey, befores: Sequence[Survey], after: Survey) -> None:
+    def save(self, first: Scan, befores: Sequence[Scan], after: Scan) -> None:
         """Saves what differs from any of `befores`, the last of which is of the step's beginning.
 
         `first` is of the model as this attempt got it.
         """
         record, before = self._record, befores[0]
-        structure = Structure(record, self._troubles, befores, after, rebuilds=self._rebuilds)
+        structure = Structure(record, self._diagnostics, befores, after, rebuilds=self._rebuilds)
         replaced = structure.note_classes()
         structure.note_hooks()
         for path in structure.note_attributes():
@@ -43,37 +45,39 @@ class Saver:
         changed = list(dict.fromkeys(path for b in befores for path in after.changed_since(b)))
         prefixes = self._prefixes()
         for path in self._to_save(changed, replaced, first, after):
-            mark, slot = after.marks[path], self._slot(path)
-            is_own = tree.is_within(path, record.path) and mark.kind in REGISTERED
+            info, slot = after.infos[path], self._slot(path)
+            is_own = tree.is_within(path, record.path) and info.kind in REGISTERED
             key = tree.join(prefixes[id(slot.module)], slot.name) if is_own else None
             try:
                 record.entries[path] = self._entry(path, slot, key, first, after)
             except Invalid as error:
                 if is_own:
                     raise
-                self._troubles.unsaved(f"step {record.name!r} changed what is not saved: {error}")
+                self._diagnostics.unsaved(
+                    f"step {record.name!r} changed what is not saved: {error}"
+                )
         for path in changed:
-            if path not in after.marks and path not in record.entries:
+            if path not in after.infos and path not in record.entries:
                 record.entries[path] = Entry(kind="gone", leaves_none=self._is_none(path))
         for old in befores:
-            for path, mark in after.marks_since(old).items():
-                if mark[-1] != old.marks.get(path, mark)[-1] and path not in record.entries:
-                    record.requires_grad[path] = mark.requires_grad
+            for path, info in after.infos_since(old).items():
+                if info[-1] != old.infos.get(path, info)[-1] and path not in record.entries:
+                    record.requires_grad[path] = info.requires_grad
         self._note_ties(after)
         self._check(before, after)
         record.is_described |= not self._is_plain(before, after)
 
-    def save_only(self, paths: list[str], after: Survey) -> None:
+    def save_only(self, paths: list[str], after: Scan) -> None:
         """For a step with no module. Where each tensor lies is left to the attempt that loads."""
         for path in paths:
             self._record.entries[path] = (
                 self._entry(path, self._slot(path), None, after, after)
-                if path in after.marks
+                if path in after.infos
                 else Entry(kind="gone", leaves_none=self._is_none(path))
             )
         self._note_ties(after)
 
-    def _save_attribute(self, path: str, after: Survey) -> None:
+    def _save_attribute(self, path: str, after: Scan) -> None:
         owner, name = tree.parent(path), tree.leaf(path)
         if name in after.modules[owner].attributes:
             value = vars(self._node(owner).module)[name]
@@ -82,9 +86,9 @@ class Saver:
             self._record.entries[path] = Entry(kind="gone")
 
     def _to_save(
-        self, changed: list[str], replaced: set[str], first: Survey, after: Survey
+        self, changed: list[str], replaced: set[str], first: Scan, after: Scan
     ) -> list[str]:
-        paths = {path for path in changed if path in after.marks}
+        paths = {path for path in changed if path in after.infos}
         # A module comes back from its offloader whole.
         whole = replaced | {tree.parent(path) for path in paths if _was_moved(path, first, after)}
         for owner in whole:
@@ -96,21 +100,21 @@ class Saver:
                     tree.join(node.path, name) for name in slots if slots[name].kind != "attribute"
                 )
         paths.update(tied for path in paths & after.ties.keys() for tied in after.ties[path])
-        return in_order(after.marks, paths)
+        return in_order(after.infos, paths)
 
-    def _entry(self, path: str, slot: Slot, key: str | None, first: Survey, after: Survey) -> Entry:
-        mark = after.marks[path]
-        entry = Entry(kind=mark.kind, layout=mark.layout())
-        if mark.kind == "extra":
+    def _entry(self, path: str, slot: Slot, key: str | None, first: Scan, after: Scan) -> Entry:
+        info = after.infos[path]
+        entry = Entry(kind=info.kind, layout=info.layout())
+        if info.kind == "extra":
             entry.tree = self._tree(path, slot.read())
             return entry
-        entry.requires_grad = mark.requires_grad
+        entry.requires_grad = info.requires_grad
         if not entry.has_data:
-            if mark.dtype is not None and mark.place == "meta":
-                entry.meta = torch_backend.dtype_name(mark.dtype), list(mark.shape)
+            if info.dtype is not None and info.place == "meta":
+                entry.meta = torch_backend.dtype_name(info.dtype), list(info.shape)
             return entry
-        entry.place, entry.moved = mark.place, _was_moved(path, first, after)
-        entry.strides = None if mark.strides is None else list(mark.strides)
+        entry.place, entry.moved = info.place, _was_moved(path, first, after)
+        entry.strides = None if info.strides is None else list(info.strides)
         value = slot.read()
         if tensors.is_sharded(value):
             entry.sharding, value = _sharding(value), tensors.local(value)
@@ -118,9 +122,9 @@ class Saver:
             entry.tree = self._tree(path, value)
             return entry
         entry.own = key is not None
-        twin = (entry.own, mark.kind == "parameter", mark.identity or path)
+        twin = (entry.own, info.kind == "parameter", info.identity or path)
         if twin not in self._keys:
-            raw = _artifacts._raw(key or path, value, path) if key is None else None
+            raw = _artifacts.raw_tensor(key or path, value, path) if key is None else None
             self._keys[twin] = key or path
             if raw is None:
                 self.own[key or path] = value
@@ -140,7 +144,7 @@ class Saver:
 
         return serialization.to_tree(value, path, put, self._record.needs)
 
-    def _note_ties(self, after: Survey) -> None:
+    def _note_ties(self, after: Scan) -> None:
         entries, groups = self._record.entries, defaultdict(list)
         for path in entries.keys() & after.ties.keys():
             groups[after.ties[path]].append(path)
@@ -150,29 +154,29 @@ class Saver:
                 entry = entries[path]
                 entry.tie, entry.offset, entry.same_as = paths[0], offset, same_as
 
-    def _check(self, before: Survey, after: Survey) -> None:
-        record, troubles = self._record, self._troubles
+    def _check(self, before: Scan, after: Scan) -> None:
+        record, diagnostics = self._record, self._diagnostics
         own = {p: e for p, e in record.entries.items() if tree.is_within(p, record.path)}
         if empty := [p for p, e in own.items() if e.layout == tensors.NO_DATA]:
-            troubles.no_data(record.name, empty)
+            diagnostics.no_data(record.name, empty)
         for path, why in after.unreadable.items():
             if tree.is_within(path, record.path):
-                troubles.unreadable(path, why)
+                diagnostics.unreadable(path, why)
         sharded = [path for path, entry in record.entries.items() if entry.sharding]
         if (
             sharded
             and not self._rebuilds
-            and not any("of [" in m.note for m in before.marks.values())
+            and not any("of [" in m.note for m in before.infos.values())
         ):
-            troubles.needs_rebuild("sharding", record.name, f"distributed {some(sharded)}")
+            diagnostics.needs_rebuild("sharding", record.name, f"distributed {list_names(sharded)}")
 
-    def _is_plain(self, before: Survey, after: Survey) -> bool:
+    def _is_plain(self, before: Scan, after: Scan) -> bool:
         """Whether copying the module's artifact into the module gives all that the step did."""
 
         def is_plain(path: str, entry: Entry) -> bool:
             if not entry.own or entry.tie or entry.sharding or entry.place in OFFLOADED:
                 return False
-            old, new = before.marks.get(path), after.marks[path]
+            old, new = before.infos.get(path), after.infos[path]
             is_same = old is not None and old[:6] == new[:6] and path not in before.ties
             return is_same and old is not None and old.requires_grad == new.requires_grad
 
@@ -181,7 +185,7 @@ class Saver:
             return False
         if not all(is_plain(*item) for item in record.entries.items()):
             return False
-        return list(record.entries) == in_order(before.marks, record.entries)
+        return list(record.entries) == in_order(before.infos, record.entries)
 
     def _prefixes(self) -> dict[int, str]:
         """The names in the step's module, wrappers included, as its `state_dict()` has them."""
@@ -209,33 +213,37 @@ class Saver:
         return node
 
 
-def check_storable(model: Any, live: Survey, modules: Container[str], troubles: Troubles) -> None:
+def check_storable(
+    model: Any, live: Scan, modules: Container[str], diagnostics: Diagnostics
+) -> None:
     """Tries one tensor of each kind that these modules hold, so that trouble shows before work."""
     samples: dict[object, str] = {}
-    for path, mark in live.marks.items():
-        kind = (mark.dtype, mark.note.partition("of [")[0])
-        if kind not in samples and mark.kind in REGISTERED and tree.lies_in(path, modules):
+    for path, info in live.infos.items():
+        kind = (info.dtype, info.note.partition("of [")[0])
+        if kind not in samples and info.kind in REGISTERED and tree.lies_in(path, modules):
             samples[kind] = path
     for path in samples.values():
-        mark, node = live.marks[path], tree.at(model, tree.parent(path))
-        if node is not None and mark.note != tensors.NO_DATA:
+        info, node = live.infos[path], tree.at(model, tree.parent(path))
+        if node is not None and info.note != tensors.NO_DATA:
             try:
                 if tensors.is_plain(
                     tensor := tensors.local(slots_of(node)[tree.leaf(path)].tensor)
                 ):
                     empty = torch_backend.require().empty(0, dtype=tensor.dtype, device="cpu")
-                    _artifacts._raw(path, empty, path)
+                    _artifacts.raw_tensor(path, empty, path)
                 else:
                     serialization.to_tree(tensor, path, lambda raw: "")
             except Invalid as error:
-                troubles.unsaved(f"unless its step converts it, the run will fail there: {error}")
+                diagnostics.unsaved(
+                    f"unless its step converts it, the run will fail there: {error}"
+                )
     for path, why in live.unreadable.items():
         if tree.lies_in(path, modules):
-            troubles.unreadable(path, why)
+            diagnostics.unreadable(path, why)
 
 
-def _was_moved(path: str, first: Survey, after: Survey) -> bool:
-    return path in first.marks and first.marks[path].place != after.marks[path].place
+def _was_moved(path: str, first: Scan, after: Scan) -> bool:
+    return path in first.infos and first.infos[path].place != after.infos[path].place
 
 
 def _sharding(tensor: Any) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from ..detection.metadata import Opaque
-from ..detection.scan import Survey, gone
-from ..diagnostics import Troubles, some
+from ..detection.scan import Scan, gone
+from ..diagnostics import Diagnostics, list_names
 from ..model import tree
 from ..model.extra_state import ExtraSlot
 from . import remade
@@ -17,14 +17,14 @@ class Structure:
     def __init__(
         self,
         record: Record,
-        troubles: Troubles,
-        befores: Sequence[Survey],
-        after: Survey,
+        diagnostics: Diagnostics,
+        befores: Sequence[Scan],
+        after: Scan,
         *,
         rebuilds: bool,
     ) -> None:
         """What differs only from earlier `befores` is the caller's set-up, which runs again."""
-        self._record, self._troubles, self._rebuilds = record, troubles, rebuilds
+        self._record, self._diagnostics, self._rebuilds = record, diagnostics, rebuilds
         self._befores, self._before, self._after = befores, befores[-1], after
 
     def note_classes(self) -> set[str]:
@@ -70,7 +70,7 @@ class Structure:
             if owner not in remakes:
                 objects = [name for name in all_changed if name not in simple]
                 self._leave_to_the_caller([tree.join(owner, name) for name in objects])
-                simple = self._standing_alone(owner, simple, by_step.get(owner, []))
+                simple = self._independent_attributes(owner, simple, by_step.get(owner, []))
             yield from (tree.join(owner, name) for name in simple)
 
     def _remade_modules(self) -> dict[str, None]:
@@ -82,19 +82,21 @@ class Structure:
             or (self._rebuilds and new.identity != old[path].identity)
         }
 
-    def _standing_alone(self, owner: str, simple: list[str], by_step: list[str]) -> list[str]:
+    def _independent_attributes(
+        self, owner: str, simple: list[str], by_step: list[str]
+    ) -> list[str]:
         """A flag that came back without the object that it stands for would mislead."""
         old, new = self._before.modules[owner], self._after.modules[owner]
         extra = tree.join(owner, ExtraSlot.NAME)
-        if extra in self._after.marks and self._after.differs_at(extra, self._before):
+        if extra in self._after.infos and self._after.differs_at(extra, self._before):
             # The module's own methods bring its objects back.
             return simple
         objects = [tree.join(owner, name) for name in by_step if name not in simple]
         self._needs_rebuild("attributes", "set", objects)
         hidden = [
             tree.join(owner, name)
-            for name, mark in new.hidden.items()
-            if old.identity == new.identity and mark != old.hidden.get(name) and name not in by_step
+            for name, info in new.hidden.items()
+            if old.identity == new.identity and info != old.hidden.get(name) and name not in by_step
         ]
         flags = [name for name in simple if name in by_step and name != "training"]
         if not flags or not (hidden or (objects and not self._rebuilds)):
@@ -102,7 +104,7 @@ class Structure:
         paths = [tree.join(owner, name) for name in flags]
         self._leave_to_the_caller(paths)
         if hidden and not self._rebuilds:
-            self._troubles.half_private(self._record.name, paths, sorted(hidden))
+            self._diagnostics.set_with_private(self._record.name, paths, sorted(hidden))
         return [name for name in simple if name not in flags]
 
     def _leave_to_the_caller(self, paths: list[str]) -> None:
@@ -110,4 +112,4 @@ class Structure:
 
     def _needs_rebuild(self, kind: str, did: str, paths: list[str]) -> None:
         if paths and not self._rebuilds:
-            self._troubles.needs_rebuild(kind, self._record.name, f"{did} {some(paths)}")
+            self._diagnostics.needs_rebuild(kind, self._record.name, f"{did} {list_names(paths)}")
