@@ -19,7 +19,6 @@
 //! Events go to [`tracing`] under the target `stepkeep`. Install a subscriber to see warnings,
 //! such as a fall back from a damaged generation.
 
-mod buffer;
 mod checkpoint;
 #[cfg(feature = "cli")]
 pub mod cli;
@@ -29,16 +28,16 @@ mod events;
 pub mod limits;
 mod looper;
 mod mirror;
+mod monitor;
 pub mod operate;
 mod paths;
 mod slurm;
 pub mod state;
 mod store;
-mod sync;
+mod sys;
 pub mod testing;
 mod units;
 pub mod usage;
-mod watch;
 mod wire;
 pub mod workers;
 

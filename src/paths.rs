@@ -6,7 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::mirror::is_mirror;
-use crate::store::{Env, Root};
+use crate::store::Root;
+use crate::sys::env::Env;
 use crate::{Error, Result, events};
 
 /// These are known by one slash too, since Python's `Path` and others drop the second.

@@ -5,7 +5,8 @@ use std::process::{Command, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
-use crate::{Error, Result, sync};
+use crate::sys::sync;
+use crate::{Error, Result};
 
 /// The Unix time at which the job ends. Slurm sets it from 23.02 on, and only at the start.
 pub(crate) const END_TIME: &str = "SLURM_JOB_END_TIME";

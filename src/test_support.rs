@@ -7,7 +7,7 @@ use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Level, Metadata, Subscriber};
 
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 /// Bytes that differ for each seed.
 pub(crate) fn noise(seed: u64, len: usize) -> Vec<u8> {

@@ -84,7 +84,7 @@ thread_local! {
 }
 
 /// Calls `committed`, and returns whether the next call may come late.
-pub(super) fn tell_committed(adapter: &mut (impl Adapter + ?Sized), artifacts: Artifacts) -> bool {
+pub(crate) fn tell_committed(adapter: &mut (impl Adapter + ?Sized), artifacts: Artifacts) -> bool {
     adapter.committed(artifacts);
     let late = adapter.takes_committed_late();
     IGNORED_BY.set(None);
@@ -95,9 +95,9 @@ pub(super) fn tell_committed(adapter: &mut (impl Adapter + ?Sized), artifacts: A
 #[derive(Debug)]
 pub struct Handover {
     /// Whether the artifacts that are not named here are removed.
-    pub(super) complete: bool,
+    pub(crate) complete: bool,
     /// In the order given. `None` removes.
-    pub(super) changes: Vec<(String, Option<Artifact>)>,
+    pub(crate) changes: Vec<(String, Option<Artifact>)>,
 }
 
 impl Handover {
@@ -117,13 +117,13 @@ impl Handover {
     }
 
     /// What the adapter hands over, which counts even if it then fails.
-    pub(super) fn of(adapter: &mut (impl Adapter + ?Sized)) -> (Self, Result<()>) {
+    pub(crate) fn of(adapter: &mut (impl Adapter + ?Sized)) -> (Self, Result<()>) {
         let mut handover = Self::new(false);
         let outcome = adapter.hand_over(&mut handover);
         (handover, outcome)
     }
 
-    pub(super) fn has_paths(&self) -> bool {
+    pub(crate) fn has_paths(&self) -> bool {
         let mut artifacts = self.changes.iter().flat_map(|(_, artifact)| artifact);
         artifacts.any(Artifact::is_path)
     }
@@ -133,9 +133,9 @@ impl Handover {
 #[derive(Debug)]
 #[must_use]
 pub struct Capture<S> {
-    pub(super) state: S,
-    pub(super) artifacts: Handover,
-    pub(super) format_version: u32,
+    pub(crate) state: S,
+    pub(crate) artifacts: Handover,
+    pub(crate) format_version: u32,
 }
 
 impl<S> Capture<S> {

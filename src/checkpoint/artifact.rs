@@ -53,12 +53,12 @@ impl Artifact {
         Self(Content::File { path, frozen: true })
     }
 
-    pub(super) fn is_path(&self) -> bool {
+    pub(crate) fn is_path(&self) -> bool {
         matches!(self.0, Content::File { .. })
     }
 
     /// `of_path` gives the source for a file, and is told whether that is frozen.
-    pub(super) fn into_source(
+    pub(crate) fn into_source(
         self,
         of_path: impl FnOnce(PathBuf, bool) -> Source,
         abort: AbortCheck,

@@ -4,18 +4,20 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::adapter::Adapter;
+use super::commit::committer::Publisher;
+use super::commit::pipeline::Pipeline;
 use super::config::Config;
-use super::deadline::TimeLimit;
+use super::config::deadline::TimeLimit;
 use super::handle::CheckpointHandle;
-use super::open::open;
-use super::pipeline::Pipeline;
-use super::publisher::Publisher;
+use super::resume::open::open;
 use super::session::{Opened, Session};
 use crate::events::Event;
 use crate::looper::{Boundary, End, Extension, Plan, StopHandle, StopReason};
-use crate::store::{Env, Journal, ProcessLocal, Root, Shelf};
-use crate::watch::Watch;
-use crate::watch::reports::Report;
+use crate::monitor::Watch;
+use crate::monitor::reports::Report;
+use crate::store::{Journal, Root, Shelf};
+use crate::sys::env::Env;
+use crate::sys::process_local::ProcessLocal;
 use crate::{Error, Result};
 
 /// The [`Extension`] that saves a job at its boundaries and resumes it. It works for any job

@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use super::publisher::Publisher;
+use super::commit::committer::Publisher;
 use super::stored::{Artifacts, Stored};
 use crate::Result;
-use crate::store::{ProcessLocal, Receipt, Shelf, Table};
-use crate::sync::lock;
+use crate::monitor::Instruments;
+use crate::store::{Receipt, Shelf, Table};
+use crate::sys::process_local::ProcessLocal;
+use crate::sys::sync::lock;
 use crate::usage::Sampler;
-use crate::watch::Instruments;
 use crate::workers::{Board, Phase};
 
 /// A handle to a [`Checkpoint`](crate::Checkpoint). It is cheap to clone, works from any thread,
@@ -35,7 +36,7 @@ struct Shared {
 pub struct Stats {
     durable: usize,
     /// The same in this root alone.
-    pub(super) committed: usize,
+    pub(crate) committed: usize,
     mirrored: usize,
     commits: u64,
     bytes_written: u64,
@@ -140,7 +141,7 @@ impl CheckpointHandle {
         self.0.instruments.sampler.clone()
     }
 
-    pub(super) fn new(shelf: Shelf, instruments: Instruments, publisher: Weak<Publisher>) -> Self {
+    pub(crate) fn new(shelf: Shelf, instruments: Instruments, publisher: Weak<Publisher>) -> Self {
         Self(Arc::new(Shared {
             shelf: Arc::new(shelf),
             publisher: ProcessLocal::new(publisher),
@@ -151,30 +152,30 @@ impl CheckpointHandle {
         }))
     }
 
-    pub(super) fn shelf(&self) -> &Arc<Shelf> {
+    pub(crate) fn shelf(&self) -> &Arc<Shelf> {
         &self.0.shelf
     }
 
     /// The artifacts that are durable in this root.
-    pub(super) fn table(&self) -> Table {
+    pub(crate) fn table(&self) -> Table {
         lock(&self.0.progress).1.clone()
     }
 
-    pub(super) fn gave_handles(&self) -> bool {
+    pub(crate) fn gave_handles(&self) -> bool {
         self.0.gave_handles.load(Ordering::SeqCst)
     }
 
-    pub(super) fn take_commit_request(&self) -> bool {
+    pub(crate) fn take_commit_request(&self) -> bool {
         self.0.commit_requested.swap(false, Ordering::Relaxed)
     }
 
-    pub(super) fn note_resumed(&self, cursor: usize, table: Table) {
+    pub(crate) fn note_resumed(&self, cursor: usize, table: Table) {
         let mut progress = lock(&self.0.progress);
         (progress.0.durable, progress.0.committed) = (cursor, cursor);
         progress.1 = table;
     }
 
-    pub(super) fn note_committed(&self, cursor: usize, receipt: Receipt, alone: bool) {
+    pub(crate) fn note_committed(&self, cursor: usize, receipt: Receipt, alone: bool) {
         let (stats, table) = &mut *lock(&self.0.progress);
         stats.committed = cursor;
         if alone {
@@ -185,15 +186,15 @@ impl CheckpointHandle {
         *table = receipt.table;
     }
 
-    pub(super) fn note_agreed(&self, cursor: usize) {
+    pub(crate) fn note_agreed(&self, cursor: usize) {
         lock(&self.0.progress).0.durable = cursor;
     }
 
-    pub(super) fn note_mirrored(&self, cursor: usize) {
+    pub(crate) fn note_mirrored(&self, cursor: usize) {
         lock(&self.0.progress).0.mirrored = cursor;
     }
 
-    pub(super) fn note_blocked(&self, time: Duration) {
+    pub(crate) fn note_blocked(&self, time: Duration) {
         lock(&self.0.progress).0.blocked += time;
     }
 }

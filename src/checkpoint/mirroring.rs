@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::commit::committer::Publisher;
 use super::config::Config;
-use super::publisher::Publisher;
 use crate::events::{self, Event};
 use crate::mirror::{Mirror, Uploader};
 use crate::store::{Listed, Pinned, Retention};
@@ -12,8 +12,8 @@ use crate::{Error, Result};
 /// How long one wait lasts, so that an abort and the other ranks are heard in between.
 const SLICE: Duration = Duration::from_millis(100);
 
-pub(super) struct Mirroring {
-    pub(super) uploader: Uploader,
+pub(crate) struct Mirroring {
+    pub(crate) uploader: Uploader,
     retention: Retention,
     /// The cursor that this attempt started from.
     resumed: u64,
@@ -23,7 +23,7 @@ pub(super) struct Mirroring {
 
 impl Mirroring {
     /// For a writer that has begun, so that what it resumed is durable here first.
-    pub(super) fn start(
+    pub(crate) fn start(
         mut mirror: Mirror,
         publisher: &Publisher,
         config: &Config,
@@ -87,7 +87,7 @@ impl Mirroring {
 
     /// A job that has finished a step is past all its checks. A mirror that lacks what was resumed,
     /// or a rewind, does not wait that long.
-    pub(super) fn step_begins(&self, cursor: usize) {
+    pub(crate) fn step_begins(&self, cursor: usize) {
         let is_behind = self.uploader.mirrored().unwrap_or(0) < self.resumed;
         if cursor as u64 > self.resumed || is_behind || self.missed_a_rewind {
             self.uploader.claim();
@@ -95,14 +95,14 @@ impl Mirroring {
     }
 
     /// Hears of every generation that counts, whether or not it is offered.
-    pub(super) fn note(&self, listed: Listed) {
+    pub(crate) fn note(&self, listed: Listed) {
         if self.retention.pins(listed.cursor) {
             self.uploader.keep(listed);
         }
     }
 
     /// For a run alone, which mirrors whatever it commits.
-    pub(super) fn follow(&self, head: Pinned) {
+    pub(crate) fn follow(&self, head: Pinned) {
         let listed = head.listed;
         self.uploader.claim();
         self.uploader.offer(head, Vec::new());
@@ -111,7 +111,7 @@ impl Mirroring {
 
     /// Waits a little. Returns whether the mirror has all that it was offered, and whether the
     /// time is up.
-    pub(super) fn wait(&self, config: &Config, end: Option<Instant>) -> Result<(bool, bool)> {
+    pub(crate) fn wait(&self, config: &Config, end: Option<Instant>) -> Result<(bool, bool)> {
         if config.is_aborted() {
             return Err(Error::aborted("wait for the mirror"));
         }
@@ -120,7 +120,7 @@ impl Mirroring {
     }
 
     /// The warning that the run ends before the mirror has all.
-    pub(super) fn behind(&self, cursor: usize) -> Event {
+    pub(crate) fn behind(&self, cursor: usize) -> Event {
         let (address, mirrored) = (self.uploader.address(), self.uploader.mirrored());
         let held = match mirrored.unwrap_or(0) {
             held if held == cursor as u64 => "it lacks older generations, or objects".into(),

@@ -3,16 +3,17 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::identity::Identity;
-use super::job::{self, Job, Notes};
-use super::prepare::report_fallback;
+use super::identity::job::{Job, Notes};
+use super::identity::{Identity, job};
+use super::resume::restore::report_fallback;
 use super::stored::Artifacts;
 use crate::devices::Topology;
 use crate::looper::{Plan, StopReason};
 use crate::paths::Given;
 use crate::state::Value;
-use crate::store::{self, Env, Found, History, Root, Shelf};
-use crate::{Error, Result, events};
+use crate::store::{Found, History, Root, Shelf};
+use crate::sys::env::Env;
+use crate::{Error, Result, events, store};
 
 /// One whole generation, as [`load`] read it.
 #[derive(Debug, Clone)]

@@ -15,13 +15,13 @@ use crate::{Error, Result};
 #[derive(Clone)]
 pub struct Stored {
     shelf: Arc<Shelf>,
-    pub(super) entry: Entry,
+    pub(crate) entry: Entry,
     /// Where the bytes are if they were not committed when the handle was made.
-    pub(super) copy: Option<Uncommitted>,
+    pub(crate) copy: Option<Uncommitted>,
 }
 
 impl Stored {
-    pub(super) fn uncommitted(shelf: &Arc<Shelf>, put: &Put) -> Result<Self> {
+    pub(crate) fn uncommitted(shelf: &Arc<Shelf>, put: &Put) -> Result<Self> {
         let (at, copy) = shelf.copy_out(&put.source)?;
         let entry = Entry {
             at,
@@ -106,7 +106,7 @@ pub struct Artifacts {
 }
 
 impl Artifacts {
-    pub(super) fn new(shelf: &Arc<Shelf>, table: Table) -> Self {
+    pub(crate) fn new(shelf: &Arc<Shelf>, table: Table) -> Self {
         let shelf = Some(shelf.clone());
         Self { shelf, table }
     }

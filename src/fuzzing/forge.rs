@@ -7,9 +7,8 @@ use std::sync::LazyLock;
 use serde_json::{Value as Json, json};
 
 use super::subject::{DONE, ROOT, STEPS, run_to, start};
-use crate::store::sim::parsers::ObjectRef;
-use crate::store::sim::{Locks, Machine};
-use crate::store::{Magic, object_name};
+use crate::store::{Magic, ObjectRef, object_name};
+use crate::sys::sim::{Locks, Machine};
 use crate::{Digest, wire};
 
 /// An object that the valid root holds, for a continuation to name as a part.

@@ -10,12 +10,12 @@ use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
 use self::forge::{Forged, PART};
-use crate::buffer::Buffer;
 use crate::devices::DeviceCheck;
 use crate::state::{DType, Device, codec};
-use crate::store::sim::largest_allocation;
-use crate::store::sim::parsers::{Current, Record, apply_index, decode_parts};
-use crate::store::{Manifest, Table};
+use crate::store::parsers::{Record, apply_index, decode_parts};
+use crate::store::{Current, Manifest, Table};
+use crate::sys::buffer::Buffer;
+use crate::sys::sim::largest_allocation;
 use crate::{Deadline, Digest, Identity, Interval, OnCommitError, Resume, parse_duration};
 
 /// `serde` reserves up to 1 MiB on the word of a count. Nothing else may be out of proportion to

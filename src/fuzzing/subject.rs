@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use crate::devices::{Gpu, Topology};
 use crate::state::{Device, Record};
-use crate::store::sim::Machine;
+use crate::sys::sim::Machine;
 use crate::*;
 
 pub(super) const ROOT: &str = "/run";

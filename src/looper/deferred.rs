@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
-use crate::sync::{self, lock};
+use crate::sys::sync;
+use crate::sys::sync::lock;
 use crate::{Error, Result};
 
 type Wait = Box<dyn FnOnce() -> Result<()> + Send>;

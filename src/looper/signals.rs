@@ -11,7 +11,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 
-use crate::sync::lock;
+use crate::sys::sync::lock;
 use crate::{Error, Result};
 
 /// A signal that can ask for a stop.

@@ -1,19 +1,18 @@
 //! A bucket in memory, whose calls a test can fail, hold up or deliver late.
 
 use std::collections::BTreeMap;
-use std::fmt;
-use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
+use std::{fmt, io};
 
 use bytes::Bytes;
 
 use super::bucket::{Bucket, Condition, Part, Version};
 use crate::Digest;
 use crate::error::Outage;
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 pub(crate) type Keys = BTreeMap<String, Bytes>;
 type Late = Box<dyn FnOnce(&mut State) + Send>;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::Outage;
 use crate::events;
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 /// The pause after a failure doubles from the first of these to the second.
 pub(super) const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 250 });

@@ -1,17 +1,17 @@
 //! Moving objects, several pieces at a time. Only the calling thread touches the root.
 
 use std::collections::{BTreeSet, VecDeque};
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::thread;
+use std::{io, thread};
 
 use bytes::Bytes;
 
 use super::bucket::{Condition, Part, Store};
 use super::keys::Row;
 use crate::store::{Digest, Incoming, Outgoing, Root, Workspace};
-use crate::{Error, Result, sync};
+use crate::sys::sync;
+use crate::{Error, Result};
 
 /// How many pieces are in memory, and under way, at once.
 const LANES: usize = 8;

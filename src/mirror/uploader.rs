@@ -10,7 +10,8 @@ use super::patience::{FIRST_PAUSE, LONGEST_PAUSE, Patience};
 use super::remote::Mirror;
 use crate::events::{self, Event};
 use crate::store::{Generation, Journal, Listed, Pinned, Root};
-use crate::sync::{self, lock};
+use crate::sys::sync;
+use crate::sys::sync::lock;
 use crate::{Error, Result};
 
 /// How often an outage is reported.

@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::job::Notes;
 use crate::error::IoContext;
-use crate::store::{Env, History, Root, is_reserved, rank_name, rank_of};
+use crate::store::{History, Root, is_reserved, rank_name, rank_of};
+use crate::sys::env::Env;
 use crate::{Error, Result};
 
 /// Every root and every group below `folders`, each once, and every folder that cannot be listed.

@@ -11,7 +11,8 @@ use super::status::{Holder, Look, Mirrored, Reading, State, Status};
 use super::trouble::Flag;
 use crate::error::IoContext;
 use crate::paths::Given;
-use crate::store::{Hashers, Patience};
+use crate::store::Patience;
+use crate::sys::pool::Pool;
 use crate::{Error, Result, StopReason};
 
 /// More than most machines have cores, since on a shared file system they mostly wait.
@@ -96,7 +97,7 @@ pub fn ls(
         size: false,
         stall_after: options.stall,
     };
-    let pool = Hashers::new(THREADS)?;
+    let pool = Pool::new("stepkeep-ls", THREADS)?;
     // All writers first, so that those in doubt share one wait, and the roots are read during it.
     let looks = pool.try_map(found, |(path, root)| Ok((path, root.and_then(Look::at))))?;
     let read = pool.try_map(looks, |(path, look)| {

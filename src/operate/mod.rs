@@ -55,9 +55,10 @@ pub use verify::{DamageFound, Verification, verify};
 #[cfg(test)]
 pub(crate) use {pull::pull_from, push::push_to};
 
+pub use crate::monitor::LastSeen;
 use crate::paths::Given;
-use crate::store::{Env, History, Root};
-pub use crate::watch::LastSeen;
+use crate::store::{History, Root};
+use crate::sys::env::Env;
 use crate::{Error, Result};
 
 /// How often a reader starts again because a writer has moved on.

@@ -4,8 +4,8 @@ use super::log::LoggedEvent;
 use super::status::{JOURNAL_BYTES, Mirrored};
 use super::trouble::{Ending, FailedCommits};
 use crate::Result;
+use crate::monitor::LastSeen;
 use crate::store::{Journal, Root};
-use crate::watch::LastSeen;
 
 /// How many of the latest commits set the pace.
 const COMMITS: usize = 20;

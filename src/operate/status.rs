@@ -12,8 +12,8 @@ use super::supervise::Restarter;
 use super::trouble::{Ending, FailedCommits, Flag, Signs};
 use super::{read_manifests, root_at};
 use crate::checkpoint::job::Notes;
+use crate::monitor::{LastSeen, Pulse};
 use crate::store::{History, Manifest, Patience, Root, Sighting, Writers};
-use crate::watch::{LastSeen, Pulse};
 use crate::{Error, Result, StopReason};
 
 /// Enough of the journal for the last few hundred commits.

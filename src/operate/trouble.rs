@@ -9,8 +9,8 @@ use super::log::LoggedEvent;
 use super::recent::Recent;
 use super::status::{State, Status};
 use super::supervise::Restarter;
+use crate::monitor::Pulse;
 use crate::store::Writers;
-use crate::watch::Pulse;
 
 /// A job with no limit of its own is stalled after this many times its longest recent step.
 const STALL_STEPS: f64 = 10.0;

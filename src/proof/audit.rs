@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::script::{STEPS, Script};
 use super::{Outcome, ROOT, in_root};
 use crate::state::codec;
-use crate::store::sim::Machine;
 use crate::store::{History, Root};
+use crate::sys::sim::Machine;
 use crate::{Digest, Error};
 
 /// The cursors at which a root may open.

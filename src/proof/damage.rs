@@ -9,8 +9,8 @@ use super::trial::Trial;
 use super::{ROOT, report};
 use crate::Error;
 use crate::store::object_name;
-use crate::store::sim::{Loss, Machine, Op, largest_allocation};
-use crate::sync::lock;
+use crate::sys::sim::{Loss, Machine, Op, largest_allocation};
+use crate::sys::sync::lock;
 use crate::test_support::{assert_says, logged};
 
 /// The journal's own limit, which is the largest file that is read whole.

@@ -10,8 +10,8 @@ use super::Outcome;
 use super::audit::{Holdings, Promise, audit, audit_finished};
 use super::signature::{Signature, Signer};
 use super::trial::Trial;
-use crate::store::sim::{Call, Fault, Loss, Machine, Op, SimProcess};
-use crate::sync::lock;
+use crate::sys::sim::{Call, Fault, Loss, Machine, Op, SimProcess};
+use crate::sys::sync::lock;
 
 /// The crash states of one script. Clones share them.
 #[derive(Clone)]

@@ -2,7 +2,8 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::audit::audit_finished;
 use super::explorer::Explorer;
@@ -11,7 +12,7 @@ use super::stories::neglected;
 use super::trial::Trial;
 use super::{Outcome, report, states_wanted};
 use crate::Error;
-use crate::store::sim::{Call, Fault, Loss, Op};
+use crate::sys::sim::{Call, Fault, Loss, Op};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Failure {

@@ -9,8 +9,8 @@ use super::script::{STEPS, Script};
 use super::trial::Trial;
 use super::{Outcome, ROOT, report, states_wanted};
 use crate::Error;
-use crate::store::sim::{Caches, Call, Fault, Locks, Op, SimProcess, interleave};
 use crate::store::{History, Root, read_newest};
+use crate::sys::sim::{Caches, Call, Fault, Locks, Op, SimProcess, interleave};
 use crate::test_support::assert_says;
 
 const HOSTS: [&str; 2] = ["alpha", "beta"];

@@ -8,7 +8,7 @@ use super::script::Script;
 use super::stories::{NO_OMISSION, Omission, Story, copied, eventful};
 use super::writers::{Tamper, race};
 use super::{ROOT, in_root};
-use crate::store::sim::{Call, Fault, Op};
+use crate::sys::sim::{Call, Fault, Op};
 use crate::test_support::assert_says;
 
 fn syncs_dir(call: &Call, dir: impl AsRef<Path>) -> bool {

@@ -11,7 +11,7 @@ use fastrand::Rng;
 
 use super::ROOT;
 use crate::limits::SMALL_BYTES;
-use crate::store::sim::{Direct, Locks, Loss, Machine};
+use crate::sys::sim::{Direct, Locks, Loss, Machine};
 use crate::test_support::noise;
 use crate::{Config, Plan, Tensor, Value};
 

@@ -11,8 +11,9 @@ use std::sync::{Arc, Weak};
 
 use super::in_root;
 use crate::Digest;
-use crate::store::sim::Machine;
-use crate::store::sim::parsers::{Current, Record};
+use crate::store::Current;
+use crate::store::parsers::Record;
+use crate::sys::sim::Machine;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Signature {

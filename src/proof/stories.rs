@@ -1,7 +1,8 @@
 //! What happens to a root while the power is being cut under it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 
@@ -12,7 +13,7 @@ use super::trial::{Attempt, Trial};
 use super::{Outcome, ROOT, in_root};
 use crate::Error;
 use crate::store::object_name;
-use crate::store::sim::{Call, Fault, Locks, Loss, SimProcess};
+use crate::sys::sim::{Call, Fault, Locks, Loss, SimProcess};
 
 /// Picks the calls to leave out, given whether their process is still opening the root.
 pub(super) type Omission = fn(&Call, bool) -> bool;

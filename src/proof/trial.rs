@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use super::audit::Promise;
 use super::script::{Given, Script, source};
-use crate::store::sim::{Machine, SimProcess};
-use crate::sync::lock;
+use crate::sys::sim::{Machine, SimProcess};
+use crate::sys::sync::lock;
 use crate::*;
 
 /// One machine, and everything that the jobs on it were told.

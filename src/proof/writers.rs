@@ -11,7 +11,7 @@ use super::script::Script;
 use super::trial::Trial;
 use super::{Outcome, report, states_wanted};
 use crate::Error;
-use crate::store::sim::{Call, Fault, Locks, Machine, SimProcess, interleave};
+use crate::sys::sim::{Call, Fault, Locks, Machine, SimProcess, interleave};
 
 /// Changes what a call does, for the mutation test.
 pub(super) type Tamper = fn(&Machine, &Call) -> Fault;

@@ -5,21 +5,22 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use serde::Serialize;
 
-use super::disk::Create;
-use super::inspect::inspect;
-use super::layout::{JOURNAL, Root};
-use super::manifest::to_json;
-use super::workspace::Workspace;
+use super::format::layout::JOURNAL;
+use super::format::manifest::to_json;
+use super::lease::workspace::Workspace;
+use super::read::classify::inspect;
+use super::root::Root;
 use crate::Result;
 use crate::error::IoContext;
 use crate::events::{self, Cause, Event};
-use crate::sync::lock;
+use crate::sys::disk::Create;
+use crate::sys::sync::lock;
 
 /// How the lines of a run's checkpoint begin. The first release knows no others as ours.
 const OPENING: &[u8] = br#"{"event":"checkpoint_"#;
 
 /// Past this size, the older half goes.
-pub(super) const MAX_BYTES: u64 = 4 << 20;
+pub(crate) const MAX_BYTES: u64 = 4 << 20;
 
 pub(crate) struct Journal {
     workspace: Arc<Workspace>,
@@ -167,7 +168,7 @@ impl Journal {
 }
 
 /// Whether a file that begins like this is a journal of ours.
-pub(super) fn is_ours(start: &[u8]) -> bool {
+pub(crate) fn is_ours(start: &[u8]) -> bool {
     let attempt: &[u8] = br#"{"event":"attempt_ended","time_ms":"#;
     let supervisor: &[u8] = br#"{"event":"supervisor_gave_up","time_ms":"#;
     [OPENING, attempt, supervisor]
@@ -176,7 +177,7 @@ pub(super) fn is_ours(start: &[u8]) -> bool {
 }
 
 /// An event as a line of the journal.
-pub(super) fn line(root: &Root, attempt: &str, event: &Event) -> Result<Vec<u8>> {
+pub(crate) fn line(root: &Root, attempt: &str, event: &Event) -> Result<Vec<u8>> {
     let mut line = to_json(&Line {
         event: event.name,
         time_ms: root.host.wall_ms(),

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use super::disk::optional;
-use super::inspect::inspect;
-use super::layout::Root;
+use super::read::classify::inspect;
+use super::root::Root;
 use crate::error::IoContext;
+use crate::sys::disk::optional;
 use crate::{Difference, Error, Result};
 
 /// The name of a rank's root, in a folder and in a mirror.

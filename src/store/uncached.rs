@@ -7,19 +7,20 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::disk::{FileReader, is_unsupported, may_be_removed, optional};
-use super::layout::{CURRENT, Root};
-use super::workspace::Workspace;
+use super::format::layout::CURRENT;
+use super::lease::workspace::Workspace;
+use super::root::Root;
 use crate::Result;
 use crate::error::IoContext;
+use crate::sys::disk::{FileReader, is_unsupported, may_be_removed, optional};
 
 /// How often a read starts again because its file went away under it, and the pause before that.
-pub(super) const STALE_TRIES: u32 = 40;
-pub(super) const STALE_PAUSE: Duration = Duration::from_millis(50);
+pub(crate) const STALE_TRIES: u32 = 40;
+pub(crate) const STALE_PAUSE: Duration = Duration::from_millis(50);
 
 impl Root {
     /// Looks at a path, and looks again past the cache if it seems to be missing.
-    pub(super) fn look_twice<T>(
+    pub(crate) fn look_twice<T>(
         &self,
         path: &Path,
         look: impl Fn(&Path) -> io::Result<T>,
@@ -31,7 +32,7 @@ impl Root {
     }
 
     /// Reads the file that is at `path` now, if there is one.
-    pub(super) fn read_latest<T>(
+    pub(crate) fn read_latest<T>(
         &self,
         path: &Path,
         read: impl Fn(&dyn FileReader) -> io::Result<T>,
@@ -58,7 +59,7 @@ impl Workspace {
     ///
     /// Only the server can make a link, and it refuses one to a file that has been replaced. The
     /// kernel then looks the name up again. So the new name leads to the newest `CURRENT`.
-    pub(super) fn link_current(&self) -> Result<Option<PathBuf>> {
+    pub(crate) fn link_current(&self) -> Result<Option<PathBuf>> {
         let (current, link) = (self.root.join(CURRENT), self.new_path("found"));
         let disk = &self.root.disk;
         // First, because a replaced file that has some other name could still be linked.

@@ -7,7 +7,8 @@ use tempfile::TempDir;
 use super::compare::generations;
 use super::verdict::{Finding, Verdict};
 use crate::error::IoContext;
-use crate::store::{Env, History, Root};
+use crate::store::{History, Root};
+use crate::sys::env::Env;
 use crate::{Adapter, Checkpoint, Config, Error, Looper, Plan, Result, Step, load};
 
 /// Checks that a job ends each step alike, whichever boundary it was resumed from.

@@ -10,8 +10,9 @@ use super::pace::Pace;
 use super::probe::Probe;
 use super::reading::Reading;
 use super::window::Readings;
-use crate::store::{Host, OsHost, ProcessLocal};
-use crate::sync::lock;
+use crate::sys::host::{Host, OsHost};
+use crate::sys::process_local::ProcessLocal;
+use crate::sys::sync::lock;
 use crate::{Error, Result};
 
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);

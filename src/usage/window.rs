@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use super::reading::Reading;
 use super::sampler::Sampler;
 use super::summary::Summary;
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 pub(super) type Readings = Mutex<Vec<Reading>>;
 

@@ -9,7 +9,7 @@ use super::file;
 use super::memory::Memory;
 use super::process::forks;
 use super::slot::Slot;
-use crate::store::{Host, OsHost};
+use crate::sys::host::{Host, OsHost};
 use crate::{Error, Result};
 
 const MAX_SLOTS: usize = 4096;

@@ -7,7 +7,7 @@ use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::store::{Host, Liveness, OsHost, Process};
+use crate::sys::host::{Host, Liveness, OsHost, Process};
 
 /// A process of this machine, in a form that a reused pid does not match. Unknown parts are 0.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

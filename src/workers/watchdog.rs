@@ -9,8 +9,9 @@ use super::board::Board;
 use super::judge::{Judge, Limits, Verdict};
 use super::process::now_ms;
 use super::report::{Health, Report};
-use crate::store::{Host, OsHost, ProcessLocal, Task};
-use crate::sync::lock;
+use crate::sys::host::{Host, OsHost, Task};
+use crate::sys::process_local::ProcessLocal;
+use crate::sys::sync::lock;
 use crate::{Error, Result, events};
 
 /// Reads a board, frees the slots and locks of the dead, and logs a warning for each job whose

@@ -11,18 +11,17 @@ use std::time::Duration;
 pub(super) use self::starting::Opened;
 use self::together::Together;
 use super::adapter::{Adapter, tell_committed};
+use super::commit::committer::Publisher;
+use super::commit::pipeline::Pipeline;
+use super::commit::schedule::Schedule;
 use super::config::Config;
-use super::deadline::TimeLimit;
-use super::options::OnCommitError;
-use super::pipeline::Pipeline;
-use super::prepare::name_steps;
-use super::publisher::Publisher;
-use super::schedule::Schedule;
+use super::config::deadline::TimeLimit;
+use super::config::options::OnCommitError;
+use super::resume::restore::name_steps;
 use super::stored::Artifacts;
-use crate::events;
 use crate::looper::{Boundary, Plan, StopReason};
 use crate::workers::Phase;
-use crate::{Difference, Error, Result};
+use crate::{Difference, Error, Result, events};
 
 pub(super) struct Session {
     pipeline: Pipeline,

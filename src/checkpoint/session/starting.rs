@@ -4,14 +4,14 @@ use super::Session;
 use super::together::Together;
 use crate::Result;
 use crate::checkpoint::adapter::Adapter;
+use crate::checkpoint::commit::disk_forecast::Forecast;
+use crate::checkpoint::commit::pipeline::Pipeline;
+use crate::checkpoint::commit::schedule::Schedule;
 use crate::checkpoint::config::Config;
-use crate::checkpoint::deadline::TimeLimit;
-use crate::checkpoint::forecast::Forecast;
+use crate::checkpoint::config::deadline::TimeLimit;
 use crate::checkpoint::mirroring::Mirroring;
-use crate::checkpoint::open::Links;
-use crate::checkpoint::pipeline::Pipeline;
-use crate::checkpoint::prepare::prepare;
-use crate::checkpoint::schedule::Schedule;
+use crate::checkpoint::resume::open::Links;
+use crate::checkpoint::resume::restore::prepare;
 use crate::looper::Plan;
 
 /// A checkpoint that holds its root, and has not seen its job.

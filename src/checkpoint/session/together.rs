@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Session;
 use crate::checkpoint::adapter::Adapter;
-use crate::checkpoint::group::Ranks;
-use crate::checkpoint::publisher::Publisher;
+use crate::checkpoint::commit::committer::Publisher;
+use crate::checkpoint::ranks::group::Ranks;
 use crate::events::{self, Event};
 use crate::looper::{Boundary, StopReason};
 use crate::mirror::Held;

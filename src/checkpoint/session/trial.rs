@@ -4,13 +4,12 @@
 
 use super::Session;
 use crate::checkpoint::adapter::{Adapter, Capture};
-use crate::checkpoint::pipeline::Request;
-use crate::checkpoint::reconcile;
-use crate::events;
+use crate::checkpoint::commit::pipeline::Request;
+use crate::checkpoint::commit::retry as reconcile;
 use crate::looper::Boundary;
 use crate::state::{self, Value, codec};
 use crate::store::Changes;
-use crate::{Error, Result};
+use crate::{Error, Result, events};
 
 /// A type that serializes but cannot be read back should fail now, not after a kill.
 pub(super) fn check_restorable<A: Adapter + ?Sized>(state: &Value) -> Result<()> {

@@ -1,6 +1,7 @@
 //! When an adapter hears of a commit, and what its complete captures mean.
 
 use super::*;
+use crate::sys::sync;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Habit {

@@ -1,7 +1,7 @@
 //! Every way to give an artifact, and to get it back.
 
 use super::*;
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 fn blocking(process: &SimProcess) -> Attempt {
     Attempt::start(process, config().background(false), 9)

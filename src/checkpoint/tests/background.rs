@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, mpsc};
 
 use super::*;
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 /// Holds up the committing thread's calls until dropped, and then gives its syncs `fault`.
 fn hold_commits(process: &SimProcess, fault: Fault) -> mpsc::Sender<()> {

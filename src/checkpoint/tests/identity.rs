@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use super::*;
-use crate::checkpoint::job::Job;
+use crate::checkpoint::identity::job::Job;
 use crate::devices::{DeviceCheck, Gpu, Topology};
 use crate::state::Device;
 

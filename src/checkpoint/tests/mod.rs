@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use super::snapshot::load_in;
 use crate::limits::SMALL_BYTES;
-use crate::store::sim::{Call, Fault, Locks, Loss, Machine, Op, SimProcess};
+use crate::sys::sim::{Call, Fault, Locks, Loss, Machine, Op, SimProcess};
 use crate::test_support::{assert_says, logged, noise, warnings};
 use crate::*;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
 
 use super::*;
-use crate::store::sim::Direct;
+use crate::sys::sim::Direct;
 
 /// Memory that its owner changes behind a `Bytes`, as a Python thread can.
 #[derive(Clone)]

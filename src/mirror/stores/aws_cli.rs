@@ -13,7 +13,7 @@ use serde::Deserialize;
 use super::failure::wrap;
 use super::variables::check_printable;
 use crate::error::Outage;
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 const COMMAND: &str = "`aws configure export-credentials`";
 /// How long before their end credentials are renewed. Those with no end are read again this often,

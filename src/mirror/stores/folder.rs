@@ -24,7 +24,8 @@ use crate::Result;
 use crate::error::Outage;
 use crate::mirror::bucket::{Bucket, Condition, Part, Version};
 use crate::mirror::head::HEAD;
-use crate::store::{Disk, OsDisk, may_be_removed};
+use crate::sys::disk::{Disk, may_be_removed};
+use crate::sys::os_disk::OsDisk;
 
 /// Marks an object that is still being written. It gets its name only once it is whole and durable.
 const UNFINISHED: &str = ".unfinished-";

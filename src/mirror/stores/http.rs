@@ -9,8 +9,10 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use http_body_util::BodyExt;
-use object_store::client::{HttpClient, HttpConnector, HttpError, HttpErrorKind};
-use object_store::client::{HttpRequest, HttpResponse, HttpResponseBody, HttpService};
+use object_store::client::{
+    HttpClient, HttpConnector, HttpError, HttpErrorKind, HttpRequest, HttpResponse,
+    HttpResponseBody, HttpService,
+};
 use object_store::{ClientConfigKey, ClientOptions};
 use rustls::pki_types::CertificateDer;
 use rustls::{ClientConfig, RootCertStore};
@@ -19,7 +21,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::adapter::LONG;
 use super::failure::{Refusal, is_lasting, wrap};
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 /// A request's body is handed over in stretches of this size, each of which is a sign of life.
 const STRETCH: usize = 256 << 10;

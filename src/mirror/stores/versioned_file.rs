@@ -14,7 +14,8 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::mirror::bucket::Version;
-use crate::store::{Disk, OsDisk, is_unsupported, may_be_removed};
+use crate::sys::disk::{Disk, is_unsupported, may_be_removed};
+use crate::sys::os_disk::OsDisk;
 
 const POINTER: &str = "current-";
 /// A listing that is made during a rename may show neither name.

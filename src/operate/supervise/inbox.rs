@@ -9,8 +9,8 @@ use tempfile::NamedTempFile;
 
 use super::roots;
 use crate::events;
+use crate::monitor::reports::{Report, VARIABLE};
 use crate::store::Root;
-use crate::watch::reports::{Report, VARIABLE};
 
 #[derive(Default)]
 pub(super) struct Inbox {

@@ -9,7 +9,8 @@ use crate::StopReason;
 use crate::events::{self, Cause, Event};
 use crate::looper::STOPPED;
 use crate::operate::{State, Status};
-use crate::store::{DEAD_AFTER, Holder, Liveness, RENEWED_WITHIN};
+use crate::store::{DEAD_AFTER, Holder, RENEWED_WITHIN};
+use crate::sys::host::Liveness;
 
 impl Supervision<'_> {
     /// Records how an attempt ended, and returns the wait before the next.

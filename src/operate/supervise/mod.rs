@@ -36,9 +36,10 @@ use self::roots::Survey;
 use super::root_at;
 use crate::events::{self, Event};
 use crate::looper::STOPPED;
-use crate::store::{Liveness, Root};
-use crate::watch::LastSeen;
-use crate::watch::reports::Report;
+use crate::monitor::LastSeen;
+use crate::monitor::reports::Report;
+use crate::store::Root;
+use crate::sys::host::Liveness;
 use crate::{Result, Signal, workers};
 
 const POLL: Duration = Duration::from_millis(100);

@@ -20,8 +20,10 @@ use serde::{Deserialize, Serialize};
 
 use super::roots;
 use crate::error::IoContext;
-use crate::store::{Holder, Liveness, Process, Root};
-use crate::{Error, Result, events, slurm, sync};
+use crate::store::{Holder, Root};
+use crate::sys::host::{Liveness, Process};
+use crate::sys::sync;
+use crate::{Error, Result, events, slurm};
 
 const FOLDER: &str = ".stepkeep-supervisors";
 const REQUEST: &str = "stop";

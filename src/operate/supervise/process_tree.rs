@@ -11,7 +11,8 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::roots;
-use crate::store::{Liveness, Process, Root, Writers};
+use crate::store::{Root, Writers};
+use crate::sys::host::{Liveness, Process};
 use crate::usage::{Tree, field, text};
 use crate::{Error, Result, events, slurm};
 

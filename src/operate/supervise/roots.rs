@@ -8,7 +8,8 @@ use super::inbox::Inbox;
 use crate::events::{self, Event};
 use crate::operate::status::JOURNAL_BYTES;
 use crate::operate::{LoggedEvent, State, Status, log, root_at, status};
-use crate::store::{Holder, Journal, Liveness, Patience, Root, Writers};
+use crate::store::{Holder, Journal, Patience, Root, Writers};
+use crate::sys::host::Liveness;
 use crate::{Digest, Result, StopReason, paths};
 
 /// A script with several of a plug-in's jobs gives the later ones `job-2`, `job-3` and so on.

@@ -5,9 +5,10 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::roots;
+use crate::events;
 use crate::store::Root;
+use crate::sys::sync;
 use crate::workers::Board;
-use crate::{events, sync};
 
 /// A gap this long between two checks does not count: we were paused, and perhaps the job too.
 const PAUSE: Duration = Duration::from_secs(2);

@@ -6,9 +6,9 @@
 use bytes::Bytes;
 
 use super::{Data, Node, TensorNode};
-use crate::buffer::Buffer;
 use crate::limits::{NAME_BYTES, NESTING};
 use crate::state::{DType, Device, Map, Record, Tensor, Value};
+use crate::sys::buffer::Buffer;
 use crate::wire;
 
 /// Decodes the concatenated segments of a body. Each part moves into its tensor or byte string.

@@ -2,10 +2,10 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::*;
-use crate::buffer::Buffer;
 use crate::limits::{NAME_BYTES, NESTING, SMALL_BYTES};
 use crate::state::arbitrary::{self, nested, seeded};
 use crate::state::{Device, Map, Record, Tensor, Value};
+use crate::sys::buffer::Buffer;
 
 fn buffers(parts: &[Bytes]) -> Vec<Buffer> {
     parts.iter().map(|p| Buffer::copy_of(p).unwrap()).collect()

@@ -4,8 +4,8 @@ use std::panic::{RefUnwindSafe, UnwindSafe};
 
 use bytes::Bytes;
 
-use crate::buffer::Buffer;
 use crate::state::DType;
+use crate::sys::buffer::Buffer;
 
 #[cfg(target_endian = "big")]
 compile_error!("tensors are stored as they lie in memory, which must be little-endian");

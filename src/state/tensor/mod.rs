@@ -12,8 +12,8 @@ use bytes::Bytes;
 pub use self::memory::Element;
 use self::memory::Memory;
 use super::{DType, Device};
-use crate::buffer::Buffer;
 use crate::limits::NESTING;
+use crate::sys::buffer::Buffer;
 use crate::{Error, Result};
 
 /// A dense array: a dtype, a shape, an order of dimensions in memory, a device tag and bytes.

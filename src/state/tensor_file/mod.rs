@@ -14,9 +14,9 @@ use serde::de::IntoDeserializer;
 use serde::de::value::StrDeserializer;
 
 use super::{DType, Tensor};
-use crate::buffer::Buffer;
 use crate::error::AbortCheck;
 use crate::limits::check_name;
+use crate::sys::buffer::Buffer;
 use crate::{Error, Result};
 
 /// The size of the field that gives the header's length, and the alignment of the data.

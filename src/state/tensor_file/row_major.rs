@@ -3,9 +3,9 @@
 use bytes::Bytes;
 
 use crate::Result;
-use crate::buffer::Buffer;
 use crate::error::AbortCheck;
 use crate::state::Tensor;
+use crate::sys::buffer::Buffer;
 
 /// The side of the square that is moved at a time, so that both its rows and its columns stay in
 /// the cache.

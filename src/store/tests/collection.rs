@@ -3,7 +3,7 @@
 use std::sync::mpsc;
 
 use super::*;
-use crate::sync::lock;
+use crate::sys::sync::lock;
 
 #[test]
 fn retention_follows_current_alone() {

@@ -1,6 +1,7 @@
 //! Roots that were damaged behind the store's back.
 
 use super::*;
+use crate::store::format::current;
 
 fn resume(process: &SimProcess) -> Result<(Writer, Found)> {
     let mut writer = Writer::open(ROOT.as_ref(), process.env(), KEEP_TWO)?;

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::*;
-use crate::store::current::{Current, Listed};
-use crate::store::digest::{Location, ObjectRef};
+use crate::store::format::current::{Current, Listed};
+use crate::store::format::digest::{Location, ObjectRef};
+use crate::store::format::{index, manifest};
 
 fn object(byte: u8, len: u64) -> ObjectRef {
     ObjectRef {

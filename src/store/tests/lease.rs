@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::store::lease::{DEAD_AFTER, RENEW_EVERY};
-use crate::store::sim::interleave;
+use crate::sys::sim::interleave;
 
 const WEAK_LOCKS: [Locks; 2] = [Locks::Unsupported, Locks::ExcludeNobody];
 

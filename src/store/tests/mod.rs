@@ -11,12 +11,12 @@ mod shared;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::generation::Loader;
-use super::inspect::inspect;
-use super::objects::Settle;
-use super::sim::{Fault, Locks, Loss, Machine, Op, SimProcess};
+use super::read::classify::inspect;
+use super::read::loader::Loader;
+use super::read::objects::Settle;
 use super::*;
 use crate::limits::SMALL_BYTES;
+use crate::sys::sim::{Fault, Locks, Loss, Machine, Op, SimProcess};
 use crate::test_support::{assert_says, noise, warnings};
 use crate::{Error, Result};
 
@@ -138,8 +138,8 @@ fn listed(machine: &Machine) -> Vec<u64> {
         .collect()
 }
 
-fn generation(machine: &Machine, cursor: u64) -> generation::Generation {
-    let (root, hashers) = (root(machine), Hashers::new(1).unwrap());
+fn generation(machine: &Machine, cursor: u64) -> Generation {
+    let (root, hashers) = (root(machine), hashing::pool(1).unwrap());
     let current = inspect(&root).unwrap().unwrap();
     let listed = current
         .generations

@@ -1,10 +1,11 @@
 //! A root that several hosts or containers share, and one on a full disk.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::*;
 use crate::store::lease::DEAD_AFTER;
-use crate::store::sim::{Caches, Call};
+use crate::sys::sim::{Caches, Call};
 
 fn root_of(process: &SimProcess) -> Root {
     Root::new(ROOT.as_ref(), process.env()).unwrap()

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use crate::sync::lock;
+use crate::sys::sync::lock;
 use crate::{Error, Group, Result};
 
 /// It has a channel to and from each rank, so one that has gone is noticed at once.

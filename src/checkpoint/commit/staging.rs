@@ -1,0 +1,253 @@
+//! Making what a job hands over safe from later changes, within a budget of memory.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::Result;
+use crate::limits::SMALL_BYTES;
+use crate::store::{Blob, Changes, Draft, Root, Source, Writer};
+use crate::sys::buffer::{Buffer, HUGE_PAGE};
+use crate::usage::available_memory;
+
+/// The budget where the available memory cannot be read.
+const FALLBACK_BUDGET: usize = 256 << 20;
+
+/// How much one thread copies at a time.
+const COPY_BYTES: usize = 2 << 20;
+
+/// One buffer that every background commit copies into. Memory that was written before takes a
+/// copy several times faster than fresh memory does.
+pub(crate) struct Staging {
+    budget: Option<usize>,
+    buffer: Option<Arc<Buffer>>,
+    /// How much of the buffer was ever written, and so takes memory.
+    touched: usize,
+    /// The size of the copies that wait for a commit outside the buffer.
+    held: usize,
+}
+
+/// Lets `Bytes` keep the buffer alive.
+struct Lent(Arc<Buffer>);
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Staging {
+    pub(crate) fn new(budget: Option<usize>) -> Self {
+        Self {
+            budget,
+            buffer: None,
+            touched: 0,
+            held: 0,
+        }
+    }
+
+    fn budget(&mut self) -> usize {
+        *self.budget.insert(budget(self.budget))
+    }
+
+    /// Copies artifacts that must wait for a later commit, as far as the budget goes.
+    pub(crate) fn hold(&mut self, changes: &mut Changes, root: &Root) {
+        for source in changes.sources_mut() {
+            let Source::Memory(blob) = source else {
+                continue;
+            };
+            let len = blob.len();
+            if self.touched + self.held + len <= self.budget() && own(source, root).is_ok() {
+                self.held += len;
+            }
+        }
+    }
+
+    /// Says that a commit has taken the copies that were held.
+    pub(crate) fn take_held(&mut self) -> usize {
+        std::mem::take(&mut self.held)
+    }
+
+    /// Ends the draft's use of the caller's memory and files: what fits the budget beside the
+    /// `held` bytes is copied, and the rest is written now, straight from where it lies. Returns
+    /// `false` if the draft has to be committed before the boundary returns instead.
+    pub(crate) fn detach(
+        &mut self,
+        draft: &mut Draft,
+        held: usize,
+        writer: &mut Writer,
+    ) -> Result<bool> {
+        let budget = self.budget().saturating_sub(held);
+        // The body cannot be written ahead: its object begins with the digests of the parts.
+        let mut needed = draft.body.len();
+        let to_disk = |source: &mut Source| match source {
+            Source::Memory(blob) if place(needed, blob).end <= budget => {
+                needed = place(needed, blob).end;
+                false
+            }
+            other => other.is_borrowed(),
+        };
+        let to_disk: Vec<_> = draft.sources_mut().map(to_disk).collect();
+        if needed > budget || !self.reserve(needed, budget) {
+            return Ok(false);
+        }
+        if to_disk.contains(&true) {
+            writer.spool(draft, &to_disk)?;
+        }
+        self.touched = self.touched.max(needed);
+        Ok(self.copy(draft, writer).is_some())
+    }
+
+    fn reserve(&mut self, needed: usize, budget: usize) -> bool {
+        match self.buffer.as_mut().map(Arc::get_mut) {
+            // It still holds the artifacts of a commit that failed.
+            Some(None) => return false,
+            Some(Some(buffer)) if buffer.len() >= needed => return true,
+            // Freed first, so that the two never add up.
+            _ => (self.buffer, self.touched) = (None, 0),
+        }
+        // Room to grow, so that a capture that creeps up does not get fresh memory each time.
+        // Pages that are never written cost nothing.
+        let len = needed.saturating_mul(2).min(budget);
+        // Only a whole number of huge pages begins at one.
+        let len = if len < HUGE_PAGE {
+            len
+        } else {
+            len.next_multiple_of(HUGE_PAGE)
+        };
+        let buffer = Buffer::paged(len).or_else(|_| Buffer::paged(needed));
+        self.buffer = buffer.ok().map(Arc::new);
+        self.buffer.is_some()
+    }
+
+    fn copy(&mut self, draft: &mut Draft, writer: &Writer) -> Option<()> {
+        let shared = self.buffer.as_mut()?;
+        let in_memory = draft.sources_mut().filter_map(|source| match source {
+            Source::Memory(blob) => Some(blob.clone()),
+            _ => None,
+        });
+        let mut blobs: Vec<_> = in_memory.collect();
+        blobs.insert(0, draft.body.clone());
+        let (mut free, mut end) = (&mut Arc::get_mut(shared)?[..], 0);
+        let (mut places, mut copies) = (Vec::new(), Vec::new());
+        for blob in &blobs {
+            let place = place(end, blob);
+            free.split_off_mut(..place.start - end)?;
+            for piece in blob.0.iter().flat_map(|segment| segment.chunks(COPY_BYTES)) {
+                copies.push((free.split_off_mut(..piece.len())?, piece));
+            }
+            end = place.end;
+            places.push(place);
+        }
+        let root = writer.root();
+        let copy = |copies: &mut [(&mut [u8], &[u8])]| {
+            for (target, piece) in copies {
+                root.check_abort()?;
+                target.copy_from_slice(piece);
+            }
+            Ok(())
+        };
+        // As many pieces to a task as make up its size, on average.
+        let each = copies
+            .len()
+            .div_ceil(end.div_ceil(COPY_BYTES).max(1))
+            .max(1);
+        writer
+            .hashers
+            .try_map(copies.chunks_mut(each).collect(), copy)
+            .ok()?;
+
+        let copied = Bytes::from_owner(Lent(shared.clone()));
+        let mut copied = places
+            .into_iter()
+            .map(|place| Blob::from(copied.slice(place)));
+        draft.body = copied.next()?;
+        for source in draft
+            .sources_mut()
+            .filter(|source| matches!(source, Source::Memory(_)))
+        {
+            *source = Source::Held(copied.next()?);
+        }
+        Some(())
+    }
+}
+
+/// Where a blob goes in the buffer, after `end` bytes. A large one starts on a page, so that the
+/// disk can take it from there.
+fn place(end: usize, blob: &Blob) -> Range<usize> {
+    let start = if blob.len() < SMALL_BYTES {
+        end
+    } else {
+        end.next_multiple_of(4096)
+    };
+    start..start + blob.len()
+}
+
+/// Replaces the caller's memory, if that is what `source` is, with a copy of its own.
+fn own(source: &mut Source, root: &Root) -> Result<()> {
+    if let Source::Memory(blob) = source {
+        *source = Source::Held(blob.copy(root)?.into());
+    }
+    Ok(())
+}
+
+/// The staging budget, given the caller's wish.
+pub(crate) fn budget(wish: Option<usize>) -> usize {
+    let quarter = || available_memory().map(|bytes| (bytes / 4) as usize);
+    wish.or_else(quarter).unwrap_or(FALLBACK_BUDGET)
+}
+
+/// After a failure, makes `changes` safe from a caller that goes on. What fits the budget is
+/// copied into memory. Of the rest the digest is noted, so that a later commit stores those very
+/// bytes or fails.
+pub(crate) fn rescue(changes: &mut Changes, budget: usize, may_move: bool, writer: &Writer) {
+    let held = changes.sources_mut().map(|source| match source {
+        Source::Held(blob) => blob.len(),
+        _ => 0,
+    });
+    let mut room = budget.saturating_sub(held.sum());
+    // What has a pin may have changed since, so it must not be copied now.
+    for put in changes.puts_mut().filter(|put| put.pin.is_none()) {
+        let copied = match &put.source {
+            Source::Memory(blob) if blob.len() <= room => {
+                own(&mut put.source, writer.root()).is_ok()
+            }
+            Source::File {
+                path,
+                frozen: false,
+                expect: None,
+            } => {
+                let bytes = writer.root().read_file(path, room);
+                bytes
+                    .map(|bytes| put.source = Source::Held(bytes.into()))
+                    .is_some()
+            }
+            _ => false,
+        };
+        match &put.source {
+            Source::Held(blob) if copied => room -= blob.len(),
+            Source::Memory(_) if may_move => {
+                let why = "its commit failed, and it is above the staging budget; give it again";
+                put.source = Source::Refused(why.into());
+            }
+            Source::Memory(blob) => put.pin = blob.digest(writer.root()).ok(),
+            _ => {}
+        }
+    }
+    writer.pin_files(changes);
+}
+
+/// Refuses the memory that has changed since [`rescue`] noted its digest.
+pub(crate) fn check_pins(changes: &mut Changes, root: &Root) -> Result<()> {
+    for put in changes.puts_mut() {
+        if let (Some(pin), Source::Memory(blob)) = (put.pin, &put.source)
+            && pin != blob.digest(root)?
+        {
+            put.source =
+                Source::Refused("it changed after its commit failed; give it again".into());
+        }
+        put.pin = None;
+    }
+    Ok(())
+}

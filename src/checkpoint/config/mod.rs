@@ -1,0 +1,344 @@
+//! The settings of a checkpoint.
+
+pub(crate) mod deadline;
+pub(crate) mod options;
+
+#[cfg(feature = "cuda")]
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use self::deadline::Deadline;
+use self::options::{Interval, OnCommitError, Resume};
+use super::identity::differences::check_pattern;
+use super::ranks::group::{Group, SharedGroup};
+use crate::devices::{DeviceCheck, Topology};
+use crate::mirror::{Address, Patience, Store};
+use crate::paths::Given;
+use crate::store::Retention;
+use crate::{Error, Result};
+
+/// Where and how to checkpoint. None of this is part of the identity, so it may differ from one
+/// attempt to the next, except for the devices.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Config {
+    root: Given,
+    pub(crate) resume: Resume,
+    pub(crate) interval: Interval,
+    pub(crate) retention: Retention,
+    pub(crate) background: bool,
+    pub(crate) staging_bytes: Option<usize>,
+    pub(crate) devices: Topology,
+    pub(crate) device_check: DeviceCheck,
+    pub(crate) allow_changes: Vec<String>,
+    pub(crate) deadline: Deadline,
+    pub(crate) deadline_margin: Option<Duration>,
+    pub(crate) on_commit_error: OnCommitError,
+    pub(crate) check_finite: bool,
+    pub(crate) watch: bool,
+    pub(crate) stall_after: Option<Duration>,
+    pub(crate) abort: Option<Arc<AtomicBool>>,
+    pub(crate) memory_may_move: bool,
+    pub(crate) checks_after_start: bool,
+    /// Or why it is no address.
+    pub(crate) mirror: Option<Result<Address, String>>,
+    mirror_patience: Duration,
+    pub(crate) mirror_wait: Duration,
+    pub(crate) group: Option<SharedGroup>,
+    /// Stands in for the server.
+    #[cfg(test)]
+    pub(crate) bucket: Option<Arc<dyn crate::mirror::Bucket>>,
+    #[cfg(feature = "cuda")]
+    gpus_in_use: Option<Probe>,
+    /// Whether the GPUs among the devices are those that a child process saw.
+    #[cfg(feature = "cuda")]
+    gpus_from_child: bool,
+}
+
+#[cfg(feature = "cuda")]
+#[derive(Clone)]
+struct Probe(Arc<dyn Fn() -> bool + Send + Sync>);
+
+#[cfg(feature = "cuda")]
+impl fmt::Debug for Probe {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Probe")
+    }
+}
+
+impl Config {
+    /// The defaults, for the folder `root`. It is created if need be, and may hold other files.
+    ///
+    /// A relative path is fixed now, and a leading `~` or `~user` is expanded. A URL is refused
+    /// when the checkpoint opens; see [`Config::mirror`].
+    pub fn new(root: impl Into<PathBuf>) -> Self {
+        Self {
+            root: Given::root(&root.into()),
+            resume: Resume::default(),
+            interval: Interval::default(),
+            retention: Retention::default(),
+            background: true,
+            staging_bytes: None,
+            devices: Topology::default(),
+            device_check: DeviceCheck::default(),
+            allow_changes: Vec::new(),
+            deadline: Deadline::default(),
+            deadline_margin: None,
+            on_commit_error: OnCommitError::default(),
+            check_finite: false,
+            watch: true,
+            stall_after: None,
+            abort: None,
+            memory_may_move: false,
+            checks_after_start: false,
+            mirror: None,
+            mirror_patience: Patience::DEFAULT_LIMIT,
+            mirror_wait: Duration::from_secs(120),
+            group: None,
+            #[cfg(test)]
+            bucket: None,
+            #[cfg(feature = "cuda")]
+            gpus_in_use: None,
+            #[cfg(feature = "cuda")]
+            gpus_from_child: false,
+        }
+    }
+
+    /// The root's folder, as an absolute path.
+    pub fn root(&self) -> &Path {
+        &self.root.path
+    }
+
+    /// Whether to resume. The default is [`Resume::Auto`].
+    pub fn resume(mut self, resume: Resume) -> Self {
+        self.resume = resume;
+        self
+    }
+
+    /// How often to commit. The default is every step.
+    pub fn interval(mut self, interval: Interval) -> Self {
+        self.interval = interval;
+        self
+    }
+
+    /// How many of the newest generations to keep. The default and the minimum is 2, so that
+    /// there is one to fall back to.
+    pub fn keep_last(mut self, generations: usize) -> Self {
+        self.retention.keep_last = generations;
+        self
+    }
+
+    /// Also commits, and keeps, every cursor that is a multiple of `steps`. A later attempt with
+    /// other settings drops those that it does not keep itself, and warns first.
+    pub fn keep_every(mut self, steps: usize) -> Self {
+        self.retention.keep_every = Some(steps as u64);
+        self
+    }
+
+    /// Whether a boundary returns as soon as the capture is copied, which is the default, or
+    /// only once it is durable.
+    pub fn background(mut self, background: bool) -> Self {
+        self.background = background;
+        self
+    }
+
+    /// The most memory that a background commit may copy into. What does not fit is written
+    /// before the boundary returns. The default is a quarter of the memory that is available
+    /// at the first commit.
+    pub fn staging_bytes(mut self, bytes: usize) -> Self {
+        self.staging_bytes = Some(bytes);
+        self
+    }
+
+    /// The devices that the job runs on. The default is the CPU alone.
+    pub fn devices(mut self, topology: Topology) -> Self {
+        self.devices = topology;
+        self
+    }
+
+    /// For a job that cannot name its devices: records the visible GPUs from the first commit
+    /// at which `in_use` returns true, and compares them on resume. Until then, and unless the
+    /// checkpoint has GPUs, no GPU library is loaded. A resume that comes before `in_use` asks the
+    /// driver in a forked child, so that this process can still fork children that use CUDA.
+    #[cfg(feature = "cuda")]
+    pub fn record_gpus_when(mut self, in_use: impl Fn() -> bool + Send + Sync + 'static) -> Self {
+        self.gpus_in_use = Some(Probe(Arc::new(in_use)));
+        self
+    }
+
+    /// How closely the devices must match on resume. The default is [`DeviceCheck::Strict`].
+    pub fn device_check(mut self, check: DeviceCheck) -> Self {
+        self.device_check = check;
+        self
+    }
+
+    /// Adds paths of the identity that may differ on resume, with all below them, such as
+    /// `runtime.torch`. `*` stands for one segment. A change is logged and recorded.
+    pub fn allow_changes(mut self, paths: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.allow_changes.extend(paths.into_iter().map(Into::into));
+        self
+    }
+
+    /// When this attempt must have ended. The default is Slurm's time limit, if there is one.
+    pub fn deadline(mut self, deadline: Deadline) -> Self {
+        self.deadline = deadline;
+        self
+    }
+
+    /// How long before the deadline the last commit should be durable. The default is a minute
+    /// for Slurm's deadline, and none for one that you give.
+    pub fn deadline_margin(mut self, margin: Duration) -> Self {
+        self.deadline_margin = Some(margin);
+        self
+    }
+
+    /// What to do when the system refuses a commit. The default is [`OnCommitError::Raise`].
+    pub fn on_commit_error(mut self, policy: OnCommitError) -> Self {
+        self.on_commit_error = policy;
+        self
+    }
+
+    /// Whether to refuse a commit whose state has NaN or infinity, in a tensor or a float, so
+    /// that the good generations stay. Artifacts are not checked. The default is off.
+    pub fn check_finite(mut self, check: bool) -> Self {
+        self.check_finite = check;
+        self
+    }
+
+    /// Whether the run reports its phases and its usage, for `stepkeep status`, `log`, `top` and
+    /// `run --stall`. The default is on.
+    pub fn watch(mut self, watch: bool) -> Self {
+        self.watch = watch;
+        self
+    }
+
+    /// Warns when the loop, or a worker on its board, goes this long with no tick, no boundary
+    /// and no change of phase. The default is never.
+    pub fn stall_after(mut self, time: Duration) -> Self {
+        self.stall_after = Some(time);
+        self
+    }
+
+    /// Makes the checkpoint's reads and writes fail once `flag` is set, so that a long call
+    /// returns early with [`Error::Storage`]. The root stays as a kill would leave it. This is
+    /// for interrupting; to stop at the next boundary, use a [`StopHandle`](crate::StopHandle).
+    pub fn abort_on(mut self, flag: Arc<AtomicBool>) -> Self {
+        self.abort = Some(flag);
+        self
+    }
+
+    /// For bindings whose [`Bytes`](crate::Bytes) point to memory that the job can free between
+    /// boundaries. An artifact that a failed commit cannot copy must then be given again.
+    pub fn memory_may_move(mut self, may_move: bool) -> Self {
+        self.memory_may_move = may_move;
+        self
+    }
+
+    /// For bindings whose job can still refuse the checkpoint after the run has started. Such a run
+    /// fences the mirror's earlier writer only once it has finished a step, or has one to upload.
+    pub fn checks_after_start(mut self, may_refuse: bool) -> Self {
+        self.checks_after_start = may_refuse;
+        self
+    }
+
+    /// Keeps a copy of the root at `s3://bucket/prefix`, `gs://bucket/prefix`,
+    /// `az://container/prefix` or in a folder, uploaded in the background, and resumes and heals
+    /// from it. The server and the credentials come from the cloud's usual variables. Without the
+    /// feature `mirror`, opening the checkpoint fails.
+    pub fn mirror(mut self, url: impl Into<String>) -> Self {
+        self.mirror = Some(url.into().parse().map_err(|why: Error| why.to_string()));
+        self
+    }
+
+    /// How long an open and a resume wait for a mirror that is away, or that throttles its requests.
+    /// The default is 5 minutes. The error after that is an [outage](Error::is_outage).
+    pub fn mirror_patience(mut self, most: Duration) -> Self {
+        self.mirror_patience = most;
+        self
+    }
+
+    /// How long a stop and the last step wait for the mirror, before they warn that it is behind.
+    /// The default is 2 minutes.
+    pub fn mirror_wait(mut self, most: Duration) -> Self {
+        self.mirror_wait = most;
+        self
+    }
+
+    /// Makes this process one rank of a job. Its root is then `rank-N` in the folder, and likewise
+    /// in the mirror. Every rank must open the checkpoint, and any error ends the run on all.
+    pub fn group(mut self, group: impl Group + 'static) -> Self {
+        self.group = Some(SharedGroup(Arc::new(group)));
+        self
+    }
+
+    pub(crate) fn connect(&self) -> Result<Option<Store>> {
+        let Some(address) = self.mirror.clone().transpose().map_err(Error::invalid)? else {
+            return Ok(None);
+        };
+        address.check_apart_from(self.root())?;
+        let mut store = match () {
+            #[cfg(test)]
+            () if let Some(bucket) = self.bucket.clone() => Store::new(address, bucket),
+            () => Store::connect(address, self.abort.clone())?,
+        };
+        store.patience = Patience::new(self.mirror_patience);
+        if let Some(abort) = self.abort.clone() {
+            // Relaxed: it only ends a wait.
+            (store.patience).end_when(move || abort.load(Ordering::Relaxed));
+        }
+        Ok(Some(store))
+    }
+
+    pub(crate) fn is_aborted(&self) -> bool {
+        // Relaxed: it only ends a wait.
+        (self.abort.as_ref()).is_some_and(|flag| flag.load(Ordering::Relaxed))
+    }
+
+    /// Adds the visible GPUs to the devices, once the job or the checkpoint uses any.
+    #[cfg(feature = "cuda")]
+    pub(crate) fn look_for_gpus(&mut self, stored_has_gpus: bool) -> Result<()> {
+        let Some(Probe(in_use)) = &self.gpus_in_use else {
+            return Ok(());
+        };
+        if in_use() {
+            let devices = self.devices.clone().discover()?;
+            if self.gpus_from_child {
+                // The job may have set `CUDA_VISIBLE_DEVICES` since the resume was checked.
+                crate::devices::compare(&self.devices, &devices, self.device_check)?;
+            }
+            (self.devices, self.gpus_in_use) = (devices, None);
+        } else if stored_has_gpus && !self.gpus_from_child {
+            self.devices = self.devices.clone().discover_in_child()?;
+            self.gpus_from_child = true;
+        }
+        Ok(())
+    }
+
+    #[cfg(not(feature = "cuda"))]
+    pub(crate) fn look_for_gpus(&mut self, _: bool) -> Result<()> {
+        Ok(())
+    }
+
+    pub(crate) fn validate(&self) -> Result<()> {
+        self.root.check()?;
+        let Retention {
+            keep_last,
+            keep_every,
+        } = self.retention;
+        if keep_last < 2 {
+            return Err(Error::invalid(format!(
+                "keep_last is {keep_last}; it must be at least 2, to leave a generation to fall back to"
+            )));
+        }
+        if keep_every == Some(0) {
+            return Err(Error::invalid("keep_every is 0; it must be at least 1"));
+        }
+        self.allow_changes
+            .iter()
+            .try_for_each(|p| check_pattern(p))?;
+        self.devices.validate()
+    }
+}

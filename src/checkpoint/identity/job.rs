@@ -1,0 +1,130 @@
+//! What the checkpoint adds to a generation: the job object, and the manifest's notes.
+
+use bytes::Bytes;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::Identity;
+use crate::checkpoint::ranks::group::Ranks;
+use crate::devices::Topology;
+use crate::looper::{Plan, Step, StopReason};
+use crate::state::{Value, codec};
+use crate::store::{History, Magic, Manifest, Parts, Root, Unreadable, Whole, object_name};
+use crate::{Difference, Error, Result, limits, wire};
+
+/// The identity and the plan.
+pub(crate) struct Job {
+    pub(crate) identity: Identity,
+    pub(crate) plan: Plan,
+}
+
+/// A step's kind, index and name.
+type StoredStep<'a> = (&'a str, u64, &'a str);
+
+/// The key of the identity under which a rank's place is recorded.
+pub(crate) const RESERVED: &str = "stepkeep_group";
+
+impl Job {
+    pub(crate) fn new(mut identity: Identity, plan: &Plan, ranks: Option<&Ranks>) -> Result<Self> {
+        if let Some(Ranks { rank, size, .. }) = ranks {
+            identity = (identity.with(&format!("{RESERVED}.rank"), rank)?)
+                .with(&format!("{RESERVED}.world_size"), size)?;
+        }
+        let plan = plan.clone();
+        Ok(Self { identity, plan })
+    }
+
+    pub(crate) fn encode(&self) -> Result<Bytes> {
+        let identity = codec::encode(self.identity.as_value())?.body.concat();
+        if identity.len() > limits::IDENTITY_BYTES {
+            return Err(Error::invalid(format!(
+                "the identity has {} bytes, above the limit of {}; give large inputs as fingerprints",
+                identity.len(),
+                limits::IDENTITY_BYTES
+            )));
+        }
+        let steps = self.plan.steps().iter();
+        let steps: Vec<StoredStep> = steps
+            .map(|s| (s.kind(), s.index() as u64, s.name()))
+            .collect();
+        let mut bytes = Magic::JOB.header();
+        wire::encode(&steps, &mut bytes)?;
+        bytes.extend(identity);
+        Ok(bytes.into())
+    }
+
+    pub(crate) fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
+        let (steps, identity) = wire::decode::<Vec<StoredStep>>(Magic::JOB.strip(bytes)?)?;
+        if identity.len() > limits::IDENTITY_BYTES {
+            return Err("has an identity above the limit".into());
+        }
+        let invalid = |error| format!("is not a valid job ({error})");
+        let steps = steps
+            .into_iter()
+            .map(|(kind, i, name)| Step::new(kind, i as usize, name));
+        Ok(Self {
+            plan: Plan::new(steps).map_err(invalid)?,
+            identity: Identity::from_value(codec::decode(identity, Vec::new())?)
+                .map_err(invalid)?,
+        })
+    }
+}
+
+/// The checkpoint's part of a manifest.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Notes {
+    /// The length of the plan, so that progress can be told from the manifest alone.
+    pub(crate) steps: usize,
+    pub(crate) devices: Topology,
+    /// Set if the run stopped at this generation.
+    #[serde(deserialize_with = "known_reason")]
+    pub(crate) stop: Option<StopReason>,
+    /// What `allow_changes` let differ from the generation before.
+    pub(crate) changed: Vec<Difference>,
+    /// How many ranks committed it together, if it is a rank's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) world_size: Option<usize>,
+}
+
+impl Notes {
+    /// `None` if they are malformed.
+    pub(crate) fn of(manifest: &Manifest) -> Option<Self> {
+        Self::deserialize(&manifest.notes).ok()
+    }
+}
+
+/// A reason that a later release added must not make a whole generation read as damaged.
+fn known_reason<'de, D: Deserializer<'de>>(notes: D) -> Result<Option<StopReason>, D::Error> {
+    Ok(StopReason::deserialize(serde_json::Value::deserialize(notes)?).ok())
+}
+
+/// Reads the job and the notes of a generation.
+pub(crate) fn read(root: &Root, manifest: &Manifest, job: &[u8]) -> Result<(Job, Notes)> {
+    let job_file = object_name(manifest.job.digest);
+    let job = Job::decode(job).map_err(|why| root.unreadable(&job_file, why))?;
+    let (cursor, steps) = (manifest.cursor, job.plan.len());
+    let problem = match Notes::deserialize(&manifest.notes) {
+        Ok(notes) if cursor <= steps as u64 => return Ok((job, notes)),
+        Ok(_) => format!("has a plan of {steps} steps, and its manifest a cursor of {cursor}"),
+        Err(error) => format!("belongs to a manifest with malformed notes ({error})"),
+    };
+    Err(root.unreadable(&job_file, problem.into()))
+}
+
+/// The same for a retained generation, of which nothing else is read.
+pub(crate) fn read_at(history: &History, cursor: u64) -> Result<(Job, Notes)> {
+    let manifest = history.manifest(cursor)?;
+    read(history.root(), &manifest, &history.job(&manifest)?)
+}
+
+/// The state of a retained generation. No artifact is read.
+pub(crate) fn state_at(history: &History, cursor: u64, parts: Parts) -> Result<Value> {
+    let manifest = history.manifest(cursor)?;
+    history.continuation(&manifest, parts, codec::decode)
+}
+
+/// Decodes a generation's continuation, and takes its large parts.
+pub(crate) fn take_state(root: &Root, whole: &mut Whole) -> Result<Value> {
+    let parts = std::mem::take(&mut whole.parts);
+    let file = object_name(whole.generation.manifest.continuation.digest);
+    codec::decode(whole.body(), parts).map_err(|why| root.unreadable(&file, why.into()))
+}

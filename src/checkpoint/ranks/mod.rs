@@ -1,0 +1,4 @@
+//! Several processes that commit together.
+
+pub(crate) mod collective;
+pub(crate) mod group;

@@ -1,0 +1,347 @@
+//! Handing stored artifacts to the caller, as bytes or as paths. It needs no lease, and works
+//! after the run has closed.
+
+use std::collections::HashMap;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use tempfile::TempDir;
+
+use super::classify::inspect;
+use super::loader::Loader;
+use super::objects::Settle;
+use super::scratch;
+use super::scratch::Strangers;
+use crate::error::IoContext;
+use crate::store::format::digest::{Digest, Location, ObjectRef};
+use crate::store::format::layout::{EXTRACTED, FILES, OBJECTS};
+use crate::store::hashing;
+use crate::store::root::Root;
+use crate::store::write::draft::Source;
+use crate::store::write::leased_root::Writer;
+use crate::sys::buffer::Buffer;
+use crate::sys::disk::{Create, Disk, optional};
+use crate::sys::env::Env;
+use crate::sys::process_local::ProcessLocal;
+use crate::sys::sync::lock;
+use crate::{Damage, Error, Result};
+
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
+
+pub(crate) struct Shelf {
+    root: Root,
+    /// The run's token. A reader has none, and never writes into the root.
+    token: Option<String>,
+    copies: Mutex<Copies>,
+}
+
+/// Artifacts that were copied out, because they are packed or not yet committed.
+#[derive(Default)]
+struct Copies {
+    by_path: HashMap<PathBuf, Location>,
+    /// Where a reader's copies lie.
+    temporary: Option<ProcessLocal<TempDir>>,
+}
+
+/// A copy of content that no commit held when its handle was made.
+#[derive(Clone)]
+pub(crate) enum Uncommitted {
+    File(Arc<Loan>),
+    /// The disk had no room for it.
+    Memory(Bytes),
+}
+
+/// A copy in scratch space that goes with its last handle, unless its path was given out.
+pub(crate) struct Loan {
+    path: PathBuf,
+    disk: Mutex<Option<ProcessLocal<Arc<dyn Disk>>>>,
+}
+
+impl Loan {
+    /// The path, which from now on stays.
+    pub(crate) fn keep(&self) -> PathBuf {
+        lock(&self.disk).take();
+        self.path.clone()
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if let Some(Ok(disk)) = lock(&self.disk).as_ref().map(ProcessLocal::get) {
+            // What is left goes with the scratch folder.
+            let _ = disk.remove_file(&self.path);
+        }
+    }
+}
+
+impl Shelf {
+    pub(crate) fn for_reader(root: &Root) -> Self {
+        Self {
+            root: root.clone(),
+            token: None,
+            copies: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn for_writer(writer: &Writer) -> Self {
+        let token = Some(writer.workspace().token.clone());
+        Self {
+            token,
+            ..Self::for_reader(writer.root())
+        }
+    }
+
+    /// The same shelf over another disk: handles must outlive an abort of their writer.
+    pub(crate) fn on_disk_of(mut self, env: &Env) -> Self {
+        self.root.disk = env.disk.clone();
+        self
+    }
+
+    /// The caller's own folder in scratch space.
+    pub(crate) fn scratch(&self) -> Result<PathBuf> {
+        self.folder(&mut lock(&self.copies), FILES)
+    }
+
+    /// Removes the scratch space of runs that have ended.
+    pub(crate) fn remove_old_scratch(&self, strangers: Strangers) {
+        if let Some(token) = &self.token {
+            scratch::remove_old(&self.root, token, strangers);
+        }
+    }
+
+    /// Reads content, and checks these very bytes against their digest.
+    pub(crate) fn read(&self, at: Location) -> Result<Buffer> {
+        self.steadily(at, || self.root.read(at, Settle::No))
+    }
+
+    /// A plain, read-only file with the verified content: its object, or a copy if it lies in a pack.
+    pub(crate) fn path(&self, at: Location) -> Result<PathBuf> {
+        if at.is_whole() {
+            self.steadily(at, || self.root.verify_if_changed(at.object))?;
+            return Ok(self.root.object(at.object.digest));
+        }
+        self.extract(at, &at.content.digest.to_string(), |sink| {
+            sink(&self.read(at)?)
+        })
+    }
+
+    /// The same for a copy that [`Shelf::copy_out`] made.
+    pub(crate) fn path_of_copy(&self, copy: &Uncommitted, at: Location) -> Result<PathBuf> {
+        match copy {
+            Uncommitted::File(loan) => self
+                .stream(&loan.path, at, &mut |_| Ok(()))
+                .map(|()| loan.keep()),
+            Uncommitted::Memory(bytes) => {
+                self.extract(at, &at.content.digest.to_string(), |sink| sink(bytes))
+            }
+        }
+    }
+
+    /// Makes content that no commit holds yet readable, by copying it to scratch space, or into
+    /// memory if the disk refuses. Returns where it lies, and the copy if one was needed.
+    pub(crate) fn copy_out(&self, source: &Source) -> Result<(Location, Option<Uncommitted>)> {
+        let disk = &self.root.disk;
+        let (at, path) = match source {
+            Source::Refused(why) => return Err(Error::invalid(why)),
+            Source::Placed { at, spool: None } => return Ok((*at, None)),
+            Source::Memory(blob) | Source::Held(blob) => {
+                let (digest, len) = (blob.digest(&self.root)?, blob.len() as u64);
+                let at = Location::whole(ObjectRef { digest, len });
+                let copy = match self.lend(at, |sink| blob.0.iter().try_for_each(|b| sink(b))) {
+                    Err(Error::Storage { .. }) => Uncommitted::Memory(blob.copy(&self.root)?),
+                    other => other?,
+                };
+                return Ok((at, Some(copy)));
+            }
+            // A commit that failed may have moved the file.
+            Source::Placed {
+                at,
+                spool: Some(spool),
+            } => match spool.exists() {
+                Ok(false) => (*at, self.root.object(at.object.digest)),
+                _ => (*at, spool.path.clone()),
+            },
+            Source::File { path, expect, .. } => {
+                let file = disk.open(path).at("read", path)?;
+                let found = hashing::hash_file(&hashing::pool(1)?, &*file, path)?;
+                let digest = expect.unwrap_or(found.digest);
+                (Location::whole(ObjectRef { digest, ..found }), path.clone())
+            }
+        };
+        let whole = Location::whole(at.content);
+        let copy = match self.lend(whole, |sink| self.stream(&path, at, sink)) {
+            Err(Error::Storage { .. }) => Uncommitted::Memory(self.read_file(&path, at)?),
+            other => other?,
+        };
+        Ok((whole, Some(copy)))
+    }
+
+    pub(crate) fn stream_stored(&self, at: Location, sink: Sink) -> Result<()> {
+        self.stream(&self.root.object(at.object.digest), at, sink)
+    }
+
+    /// The first `len` bytes of some content, or all of it. They are not verified.
+    pub(crate) fn peek(&self, at: Location, len: u64) -> Result<Vec<u8>> {
+        let (path, mut bytes) = (
+            self.root.object(at.object.digest),
+            vec![0; len.min(at.content.len) as usize],
+        );
+        let read = self
+            .root
+            .disk
+            .open(&path)
+            .and_then(|file| file.read_at(&mut bytes, at.offset));
+        read.at("read", &path).map(|()| bytes)
+    }
+
+    /// Reads a copy that [`Shelf::copy_out`] made.
+    pub(crate) fn read_copy(&self, copy: &Uncommitted, at: Location) -> Result<Bytes> {
+        match copy {
+            Uncommitted::File(loan) => self.read_file(&loan.path, at),
+            Uncommitted::Memory(bytes) => Ok(bytes.clone()),
+        }
+    }
+
+    fn read_file(&self, path: &Path, at: Location) -> Result<Bytes> {
+        let mut bytes = Buffer::zeroed(at.content.len as usize)?;
+        let mut free = &mut bytes[..];
+        self.stream(path, at, &mut |chunk| {
+            free.write_all(chunk).at("read", path)
+        })?;
+        Ok(Bytes::from_owner(bytes))
+    }
+
+    /// Passes on the content at `at` of a file, and fails if it has changed.
+    fn stream(&self, path: &Path, at: Location, sink: Sink) -> Result<()> {
+        let file = self.root.disk.open(path).at("read", path)?;
+        let mut hasher = blake3::Hasher::new();
+        let mut buffer = vec![0; at.content.len.min(1 << 20) as usize];
+        for done in (0..at.content.len).step_by(1 << 20) {
+            let chunk = &mut buffer[..(at.content.len - done).min(1 << 20) as usize];
+            file.read_at(chunk, at.offset + done).at("read", path)?;
+            hasher.update(chunk);
+            sink(chunk)?;
+        }
+        if Digest::finish(&hasher) == at.content.digest {
+            return Ok(());
+        }
+        let file = path
+            .strip_prefix(&self.root.path)
+            .unwrap_or(path)
+            .display()
+            .to_string();
+        Err(self
+            .root
+            .corrupt(vec![Damage::new(file, "does not match its digest")]))
+    }
+
+    fn lend(&self, at: Location, fill: impl FnOnce(Sink) -> Result<()>) -> Result<Uncommitted> {
+        let path = self.extract(at, &self.root.new_token()?, fill)?;
+        let disk = Mutex::new(Some(ProcessLocal::new(self.root.disk.clone())));
+        Ok(Uncommitted::File(Arc::new(Loan { path, disk })))
+    }
+
+    /// The copy of some content in scratch space. `fill` gives the bytes if there is no whole one.
+    fn extract(
+        &self,
+        at: Location,
+        name: &str,
+        fill: impl FnOnce(Sink) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let disk = &self.root.disk;
+        let mut copies = lock(&self.copies);
+        let folder = self.folder(&mut copies, EXTRACTED)?;
+        let path = folder.join(name);
+        let found = optional(disk.stat(&path)).at("look at", &path)?;
+        let verify = || self.stream(&path, Location::whole(at.content), &mut |_| Ok(()));
+        if found.is_none_or(|found| found.len != at.content.len || verify().is_err()) {
+            // Renamed into place, so that a full disk never leaves half a copy under its name.
+            let temp = folder.join(self.root.new_token()?);
+            let write = || {
+                let mut file = disk.create(&temp, Create::ReadOnly).at("create", &temp)?;
+                fill(&mut |bytes| file.write(bytes).at("write", &temp))?;
+                file.close()
+                    .and_then(|()| disk.rename(&temp, &path))
+                    .at("write", &path)
+            };
+            write().inspect_err(|_| drop(disk.remove_file(&temp)))?;
+        }
+        copies.by_path.insert(path.clone(), at);
+        Ok(path)
+    }
+
+    /// The source for a file that was given as an artifact. If this root handed the path out
+    /// and still holds the content, the file is not read.
+    pub(crate) fn source(&self, writer: &Writer, path: PathBuf, frozen: bool) -> Source {
+        let copy = lock(&self.copies).by_path.get(&path).copied();
+        let named = self.digest_in(&path);
+        let at = match copy {
+            Some(at) => writer.present(at.object.digest).map(|_| at),
+            None => named.and_then(|digest| writer.present(digest)),
+        };
+        let expect = named.or(copy.map(|at| at.content.digest));
+        match at {
+            Some(at) => Source::Placed { at, spool: None },
+            None => Source::File {
+                path,
+                frozen,
+                expect,
+            },
+        }
+    }
+
+    fn digest_in(&self, path: &Path) -> Option<Digest> {
+        let inside = path.strip_prefix(&self.root.path).ok()?;
+        Digest::from_name(inside.strip_prefix(OBJECTS).ok()?.to_str()?)
+    }
+
+    fn folder(&self, copies: &mut Copies, part: &str) -> Result<PathBuf> {
+        if let Some(token) = &self.token {
+            return scratch::ensure(&self.root, token, part);
+        }
+        if let Some(Ok(folder)) = copies.temporary.as_ref().map(ProcessLocal::get) {
+            return Ok(folder.path().to_owned());
+        }
+        let folder = TempDir::with_prefix("stepkeep-");
+        let folder = folder.at("create a folder in", &std::env::temp_dir())?;
+        let path = folder.path().to_owned();
+        copies.temporary = Some(ProcessLocal::new(folder));
+        Ok(path)
+    }
+
+    /// Runs `read`. An object that a writer has collected since the handle was made is not damage.
+    fn steadily<T>(&self, at: Location, read: impl Fn() -> Result<T>) -> Result<T> {
+        match read() {
+            Err(Error::Corrupt { .. }) if matches!(self.is_retained(at), Ok(false)) => {
+                self.root.forget(at.object.digest);
+                Err(Error::not_found(format!(
+                    "these bytes are no longer in {}: the artifact was replaced or removed, and \
+                     no retained generation names them",
+                    self.root.path.display()
+                )))
+            }
+            // It may have been collected, and written again since.
+            Err(Error::Corrupt { .. }) => read(),
+            other => other,
+        }
+    }
+
+    fn is_retained(&self, at: Location) -> Result<bool> {
+        let hashers = hashing::pool(1)?;
+        let loader = Loader::new(&self.root, &hashers, Settle::No);
+        loop {
+            let current = inspect(&self.root)?;
+            let listed = current.iter().flat_map(|current| &current.generations);
+            let reaches = |listed: &_| Ok(loader.outline(*listed)?.reach().any(|o| o == at.object));
+            let verdict = listed
+                .map(reaches)
+                .find(|found| !matches!(found, Ok(false)));
+            // A generation may itself have been collected while it was read.
+            if !matches!(verdict, Some(Err(_))) || inspect(&self.root)? == current {
+                return verdict.unwrap_or(Ok(false));
+            }
+        }
+    }
+}

@@ -1,0 +1,175 @@
+//! Reading any retained generation of a root, not only the newest.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::Path;
+
+use super::classify::inspect;
+use super::loader::{Generation, Loader};
+use super::objects::Settle;
+use crate::error::IoContext;
+use crate::store::format::current::{Current, Listed};
+use crate::store::format::digest::{Location, ObjectRef};
+use crate::store::format::layout::{CURRENT, OBJECTS, object_name};
+use crate::store::format::manifest::{Manifest, decode_parts};
+use crate::store::hashing;
+use crate::store::root::Root;
+use crate::sys::buffer::Buffer;
+use crate::sys::pool::Pool;
+use crate::{Error, Result, events};
+
+/// The generations that a root listed when it was opened. It takes no lease, so a generation
+/// that a writer has collected since reads as damaged.
+pub(crate) struct History {
+    pub(crate) root: Root,
+    pub(crate) hashers: Pool,
+    pub(crate) current: Current,
+}
+
+/// Whether the large parts of a continuation are read, or stand as zeros.
+#[derive(Clone, Copy)]
+pub(crate) enum Parts {
+    Read,
+    Blank,
+}
+
+impl History {
+    /// A folder that is absent or new has an empty history.
+    pub(crate) fn open(root: Root) -> Result<Self> {
+        Self::of(inspect(&root)?.unwrap_or_default(), root)
+    }
+
+    /// A folder that is no root is an error.
+    pub(crate) fn open_existing(root: Root) -> Result<Self> {
+        Self::of(inspect(&root)?.ok_or_else(|| root.absent())?, root)
+    }
+
+    /// Like [`History::open_existing`], but it starts no threads: for a reader of manifests alone.
+    pub(crate) fn open_serial(root: Root) -> Result<Self> {
+        Ok(Self {
+            current: inspect(&root)?.ok_or_else(|| root.absent())?,
+            hashers: hashing::pool(0)?,
+            root,
+        })
+    }
+
+    fn of(current: Current, root: Root) -> Result<Self> {
+        Ok(Self {
+            current,
+            hashers: hashing::pool(root.host.cores())?,
+            root,
+        })
+    }
+
+    pub(crate) fn root(&self) -> &Root {
+        &self.root
+    }
+
+    /// The cursors of the generations, oldest first.
+    pub(crate) fn cursors(&self) -> Vec<u64> {
+        let oldest_first = self.current.generations.iter().rev();
+        oldest_first.map(|listed| listed.cursor).collect()
+    }
+
+    /// Whether it records a generation that all ranks held.
+    pub(crate) fn has_agreed(&self) -> bool {
+        !self.current.agreed.is_empty()
+    }
+
+    /// Whether it records that all ranks held this cursor, or a later one.
+    pub(crate) fn is_agreed(&self, cursor: u64) -> bool {
+        self.current.agreed.first() >= Some(&cursor)
+    }
+
+    /// What a generation consists of. Its artifacts and large parts are not read.
+    pub(crate) fn outline(&self, cursor: u64) -> Result<Generation> {
+        self.loader().outline(self.listed(cursor)?)
+    }
+
+    /// A generation, with every byte verified.
+    #[cfg(test)]
+    pub(crate) fn whole(&self, cursor: u64) -> Result<crate::store::Whole> {
+        (self.loader()).whole(self.listed(cursor)?, &mut |_, _| Ok(()))
+    }
+
+    pub(crate) fn manifest(&self, cursor: u64) -> Result<Manifest> {
+        self.loader().manifest(self.listed(cursor)?)
+    }
+
+    pub(crate) fn job(&self, manifest: &Manifest) -> Result<Buffer> {
+        self.root.read(Location::whole(manifest.job), Settle::No)
+    }
+
+    /// Gives a continuation's body and parts to `decode`, whose error says what is malformed.
+    pub(crate) fn continuation<T>(
+        &self,
+        manifest: &Manifest,
+        wanted: Parts,
+        decode: impl FnOnce(&[u8], Vec<Buffer>) -> Result<T, String>,
+    ) -> Result<T> {
+        let read = |object: &ObjectRef| self.root.read(Location::whole(*object), Settle::No);
+        let unreadable = |why| {
+            self.root
+                .unreadable(&object_name(manifest.continuation.digest), why)
+        };
+        let bytes = read(&manifest.continuation)?;
+        let (parts, body) = decode_parts(&bytes).map_err(unreadable)?;
+        let parts = match wanted {
+            Parts::Read => self.hashers.map(&parts, read),
+            // Pages that are never touched cost nothing.
+            Parts::Blank => parts
+                .iter()
+                .map(|part| Buffer::zeroed(part.len as usize))
+                .collect(),
+        };
+        decode(body, parts.into_iter().collect::<Result<_>>()?)
+            .map_err(|why| unreadable(why.into()))
+    }
+
+    /// Whether `CURRENT` has changed since the history was opened.
+    pub(crate) fn is_stale(&self) -> Result<bool> {
+        Ok(inspect(&self.root)?.unwrap_or_default() != self.current)
+    }
+
+    /// Makes the new folder `to` a root that holds one generation. Both roots must be on the
+    /// real file system. Nothing is synced: the writer that resumes it sees to that.
+    pub(crate) fn branch(&self, cursor: u64, to: &Path) -> Result<()> {
+        let generation = self.outline(cursor)?;
+        fs::create_dir_all(to.join(OBJECTS)).at("create", to)?;
+        let digests: BTreeSet<_> = generation.reach().map(|object| object.digest).collect();
+        for digest in digests {
+            let (object, copy) = (self.root.object(digest), to.join(object_name(digest)));
+            // Objects are replaced but never changed, so two roots can share one.
+            let linked = fs::hard_link(&object, &copy);
+            (linked.or_else(|_| fs::copy(&object, &copy).map(drop))).at("copy", &object)?;
+        }
+        let current = Current {
+            version: generation.manifest.version,
+            timeline: self.current.timeline,
+            generations: vec![generation.listed],
+            ..Current::default()
+        };
+        let path = to.join(CURRENT);
+        fs::write(&path, current.encode()?).at("write", &path)
+    }
+
+    pub(crate) fn listed(&self, cursor: u64) -> Result<Listed> {
+        let mut all = self.current.generations.iter().copied();
+        all.find(|listed| listed.cursor == cursor).ok_or_else(|| {
+            let root = self.root.path.display();
+            let retained: Vec<_> = self.cursors().into_iter().rev().collect();
+            let retained = if retained.is_empty() {
+                "none".into()
+            } else {
+                events::list(&retained)
+            };
+            Error::not_found(format!(
+                "{root} holds no generation after {cursor} steps; it retains {retained}"
+            ))
+        })
+    }
+
+    fn loader(&self) -> Loader<'_> {
+        Loader::new(&self.root, &self.hashers, Settle::No)
+    }
+}

@@ -1,0 +1,212 @@
+//! What a commit is asked to store.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use indexmap::IndexMap;
+
+use crate::limits::UNINTERRUPTED_BYTES;
+use crate::store::format::digest::{Digest, Location};
+use crate::store::format::version::Format;
+use crate::store::lease::workspace::Temp;
+use crate::store::root::Root;
+use crate::sys::buffer::Buffer;
+use crate::{Error, Result, limits};
+
+/// Bytes in memory, as segments that are stored end to end.
+#[derive(Clone, Default)]
+pub(crate) struct Blob(pub(crate) Vec<Bytes>);
+
+impl Blob {
+    pub(crate) fn len(&self) -> usize {
+        self.0.iter().map(Bytes::len).sum()
+    }
+
+    pub(crate) fn digest(&self, root: &Root) -> Result<Digest> {
+        crate::store::hashing::digest(&self.0, &|| root.check_abort())
+    }
+
+    /// The first `len` bytes in stretches of `stretch`, and the rest. Each is a list of pieces.
+    pub(crate) fn split(&self, len: usize, stretch: usize) -> (Vec<Vec<&[u8]>>, Vec<&[u8]>) {
+        let (mut stretches, mut rest, mut done) =
+            (vec![Vec::new(); len.div_ceil(stretch)], Vec::new(), 0);
+        for mut segment in self.0.iter().map(|segment| &segment[..]) {
+            while done < len && !segment.is_empty() {
+                let room = (stretch - done % stretch).min(len - done);
+                let (piece, later) = segment.split_at(segment.len().min(room));
+                stretches[done / stretch].push(piece);
+                (segment, done) = (later, done + piece.len());
+            }
+            rest.extend(Some(segment).filter(|segment| !segment.is_empty()));
+        }
+        (stretches, rest)
+    }
+
+    /// A copy in one piece, which no one else can change.
+    pub(crate) fn copy(&self, root: &Root) -> Result<Bytes> {
+        let (mut copy, mut end) = (Buffer::zeroed(self.len())?, 0);
+        for piece in self.0.iter().flat_map(|s| s.chunks(UNINTERRUPTED_BYTES)) {
+            root.check_abort()?;
+            copy[end..end + piece.len()].copy_from_slice(piece);
+            end += piece.len();
+        }
+        Ok(Bytes::from_owner(copy))
+    }
+}
+
+impl<T: Into<Bytes>> From<T> for Blob {
+    fn from(bytes: T) -> Self {
+        Self(vec![bytes.into()])
+    }
+}
+
+/// Where a commit finds some content.
+#[derive(Clone)]
+pub(crate) enum Source {
+    /// In the caller's memory.
+    Memory(Blob),
+    /// In memory of our own.
+    Held(Blob),
+    File {
+        path: PathBuf,
+        /// Whether the file stays as it is until the commit is durable.
+        frozen: bool,
+        /// The digest that it must still have.
+        expect: Option<Digest>,
+    },
+    /// In an object that is present, or that `spool` holds and has made durable.
+    Placed {
+        at: Location,
+        spool: Option<Arc<Temp>>,
+    },
+    /// Content that could not be taken, and why. No commit succeeds until it is replaced.
+    Refused(String),
+}
+
+impl Source {
+    /// Where the content lies in the root, if it was given as a handle.
+    pub(crate) fn handle(&self) -> Option<Location> {
+        match self {
+            Self::Placed { at, spool: None } => Some(*at),
+            _ => None,
+        }
+    }
+
+    /// Whether the caller may change it once the boundary has returned.
+    pub(crate) fn is_borrowed(&self) -> bool {
+        matches!(self, Self::Memory(_) | Self::File { frozen: false, .. })
+    }
+}
+
+/// How an artifact was given, which says what it means if a complete capture leaves it out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// The job gave it away, and cannot list it until it gets a handle.
+    HandedOver,
+    /// A capture listed it, and the job may or may not have kept it.
+    Captured,
+    /// The job has kept it, and lists it for as long as it wants it.
+    Retained,
+}
+
+#[derive(Clone)]
+pub(crate) struct Put {
+    pub(crate) source: Source,
+    pub(crate) step: u64,
+    pub(crate) origin: Origin,
+    /// For memory that is still the caller's after a failed commit: what it held then.
+    pub(crate) pin: Option<Digest>,
+}
+
+/// Changes to the artifacts of the head. Removals apply first.
+#[derive(Clone, Default)]
+pub(crate) struct Changes {
+    /// Whether every artifact that is not put is removed.
+    pub(crate) complete: bool,
+    pub(crate) removed: BTreeSet<Arc<str>>,
+    pub(crate) puts: IndexMap<Arc<str>, Put>,
+}
+
+impl Changes {
+    /// Refuses a name or an artifact that no commit could store.
+    pub(crate) fn check(&self) -> Result<()> {
+        for (name, put) in &self.puts {
+            limits::check_name("an artifact name", name)?;
+            if let Source::Refused(why) = &put.source {
+                return Err(Error::invalid(format!("artifact {name:?}: {why}")));
+            }
+        }
+        Ok(())
+    }
+
+    /// Forgets all changes so far, and starts from no artifacts.
+    pub(crate) fn start_over(&mut self) {
+        *self = Self {
+            complete: true,
+            ..Self::default()
+        };
+    }
+
+    pub(crate) fn put(&mut self, name: &str, source: Source, step: u64) {
+        self.puts.insert(
+            name.into(),
+            Put {
+                source,
+                step,
+                origin: Origin::HandedOver,
+                pin: None,
+            },
+        );
+    }
+
+    pub(crate) fn remove(&mut self, name: &str) {
+        self.puts.shift_remove(name);
+        self.removed.insert(name.into());
+    }
+
+    /// Adds changes that were made after these. A complete map removes only what is durable,
+    /// and none of the artifacts that still wait here.
+    pub(crate) fn extend(&mut self, later: Self) {
+        self.complete |= later.complete;
+        later.removed.iter().for_each(|name| self.remove(name));
+        self.puts.extend(later.puts);
+    }
+
+    pub(crate) fn puts_mut(&mut self) -> impl Iterator<Item = &mut Put> {
+        self.puts.values_mut()
+    }
+
+    /// What these changes make of a name, if they touch it. The inner `None` is a removal.
+    pub(crate) fn get(&self, name: &str) -> Option<Option<&Put>> {
+        let put = self.puts.get(name);
+        (put.is_some() || self.complete || self.removed.contains(name)).then_some(put)
+    }
+
+    pub(crate) fn sources_mut(&mut self) -> impl Iterator<Item = &mut Source> {
+        self.puts.values_mut().map(|put| &mut put.source)
+    }
+}
+
+/// One commit, before it is stored.
+#[derive(Default)]
+pub(crate) struct Draft {
+    pub(crate) cursor: u64,
+    pub(crate) format: Format,
+    /// Goes into the manifest as it is.
+    pub(crate) notes: serde_json::Value,
+    /// The continuation, and its large parts, each of which gets an object of its own.
+    pub(crate) body: Blob,
+    pub(crate) parts: Vec<Source>,
+    pub(crate) changes: Changes,
+    /// Whether to check that the objects carried over are still there.
+    pub(crate) check_carried: bool,
+}
+
+impl Draft {
+    /// The parts, then the artifacts.
+    pub(crate) fn sources_mut(&mut self) -> impl Iterator<Item = &mut Source> {
+        self.parts.iter_mut().chain(self.changes.sources_mut())
+    }
+}

@@ -1,0 +1,321 @@
+//! Writing objects into the workspace: several at once, and past the page cache where that works.
+
+use std::io;
+use std::path::Path;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::draft::Blob;
+use crate::error::IoContext;
+use crate::limits::SMALL_BYTES;
+use crate::store::format::digest::{Digest, ObjectRef};
+use crate::store::hashing;
+use crate::store::hashing::Subtree;
+use crate::store::lease::workspace::{Temp, Workspace};
+use crate::sys::buffer::{Buffer, HUGE_PAGE};
+use crate::sys::disk::{Blocks, Create, DirectWriter, FileReader, FileWriter, is_unsupported};
+use crate::sys::pool::Pool;
+use crate::sys::sync::lock;
+use crate::{Error, Result};
+
+/// Enough to keep a disk's queue full while some of them hash or copy.
+const LANES: usize = 4;
+/// Segments below this size are gathered, to save system calls.
+const GATHER_BELOW: usize = 16 << 10;
+
+/// A file with all its bytes, not yet synced.
+pub(crate) type Written = (Temp, Box<dyn FileWriter>);
+
+pub(crate) struct Lanes {
+    pub(crate) threads: Pool,
+    /// Whether the file system has refused direct I/O.
+    refused: AtomicBool,
+    /// Aligned memory for bytes that are not, at most one for each lane.
+    spare: Mutex<Vec<Buffer>>,
+}
+
+impl Lanes {
+    /// Where the host has no cores to spare, the caller does all the work, in a fixed order.
+    pub(crate) fn new(cores: usize) -> Result<Self> {
+        Ok(Self {
+            threads: Pool::new("stepkeep-write", if cores == 0 { 0 } else { LANES })?,
+            refused: AtomicBool::new(false),
+            spare: Mutex::default(),
+        })
+    }
+
+    pub(crate) fn write(&self, workspace: &Workspace, blob: &Blob) -> Result<Written> {
+        let direct = |file: &dyn DirectWriter, blocks: Blocks, path: &Path| {
+            let whole = blob.len() / blocks.size * blocks.size;
+            let (stretches, tail) = blob.split(whole, blocks.stretch);
+            let stretches = stretches
+                .iter()
+                .zip((0..).step_by(blocks.stretch))
+                .collect();
+            self.threads.try_map(stretches, |(stretch, offset)| {
+                self.aligned(stretch, blocks, |bytes| {
+                    file.write_blocks(bytes, offset).at("write", path)
+                })
+            })?;
+            Ok((tail.concat(), ()))
+        };
+        if let Some((written, ())) = self.try_direct(workspace, blob.len() as u64, direct)? {
+            return Ok(written);
+        }
+        let (temp, mut file) = workspace.temp("object", Create::ReadOnly)?;
+        write_segments(&mut *file, blob).at("write", &temp.path)?;
+        Ok((temp, file))
+    }
+
+    /// Writes memory that another thread may be changing. Each stretch is copied, and that copy is
+    /// both hashed and written, so the digest is that of the file.
+    pub(crate) fn write_borrowed(
+        &self,
+        workspace: &Workspace,
+        hashers: &Pool,
+        blob: &Blob,
+    ) -> Result<(Written, Digest)> {
+        let len = blob.len();
+        let direct = |file: &dyn DirectWriter, blocks: Blocks, path: &Path| {
+            let size = blocks.stretch.max(blake3::CHUNK_LEN).next_power_of_two();
+            let (stretches, _) = blob.split(len, size);
+            let stretches = stretches.iter().zip((0..).step_by(size)).collect();
+            let done = self.threads.try_map(stretches, |(stretch, offset)| {
+                self.gathered(stretch, size, |bytes| {
+                    let subtree = Subtree::of(bytes, offset, len);
+                    let (whole, tail) = bytes.split_at(bytes.len() / blocks.size * blocks.size);
+                    let offsets = (offset..).step_by(blocks.stretch);
+                    for (bytes, offset) in whole.chunks(blocks.stretch).zip(offsets) {
+                        file.write_blocks(bytes, offset).at("write", path)?;
+                    }
+                    Ok((subtree, tail.to_vec()))
+                })
+            })?;
+            // Only the last stretch can end in the middle of a block.
+            let (subtrees, tails): (_, Vec<_>) = done.into_iter().unzip();
+            Ok((tails.concat(), Subtree::join(subtrees)))
+        };
+        if let Some(written) = self.try_direct(workspace, len as u64, direct)? {
+            return Ok(written);
+        }
+        let (temp, mut file) = workspace.temp("object", Create::ReadOnly)?;
+        let mut hasher = blake3::Hasher::new();
+        for stretch in blob.split(len, HUGE_PAGE).0 {
+            self.gathered(&stretch, len.min(HUGE_PAGE), |bytes| {
+                let write = || file.write(bytes).at("write", &temp.path);
+                hashers.beside(|| hashing::update(&mut hasher, bytes), write)
+            })?;
+        }
+        Ok(((temp, file), Digest::finish(&hasher)))
+    }
+
+    /// Copies a file, and hashes it on the way.
+    pub(crate) fn copy(
+        &self,
+        workspace: &Workspace,
+        hashers: &Pool,
+        source: &dyn FileReader,
+        from: &Path,
+    ) -> Result<(Written, ObjectRef)> {
+        let len = source.len().at("read", from)?;
+        let direct = |file: &dyn DirectWriter, blocks: Blocks, path: &Path| {
+            let (mut offset, mut tail) = (0, Vec::new());
+            // Only the last chunk can end in the middle of a block.
+            let object = hashing::stream(hashers, source, from, len, |chunk| {
+                let (whole, rest) = chunk.split_at(chunk.len() / blocks.size * blocks.size);
+                self.aligned(&[whole], blocks, |bytes| {
+                    file.write_blocks(bytes, offset).at("write", path)
+                })?;
+                (offset, tail) = (offset + whole.len() as u64, rest.into());
+                Ok(())
+            })?;
+            Ok((tail, object))
+        };
+        if let Some(copied) = self.try_direct(workspace, len, direct)? {
+            return Ok(copied);
+        }
+        let (temp, mut file) = workspace.temp("object", Create::ReadOnly)?;
+        let len = source.len().at("read", from)?;
+        let object = hashing::stream(hashers, source, from, len, |chunk| {
+            file.write(chunk).at("write", &temp.path)
+        })?;
+        Ok(((temp, file), object))
+    }
+
+    /// `fill` writes the whole blocks, and returns the bytes after them. `None` means that the file
+    /// has to be written the plain way: only a real write shows whether direct I/O works.
+    fn try_direct<T>(
+        &self,
+        workspace: &Workspace,
+        len: u64,
+        fill: impl FnOnce(&dyn DirectWriter, Blocks, &Path) -> Result<(Vec<u8>, T)>,
+    ) -> Result<Option<(Written, T)>> {
+        // Relaxed, here and below: a late reader only tries once more.
+        let is_worth_it =
+            |blocks: &Blocks| len >= blocks.least && !self.refused.load(Ordering::Relaxed);
+        let Some(blocks) = workspace.root.disk.direct_blocks().filter(is_worth_it) else {
+            return Ok(None);
+        };
+        let write = || {
+            let temp = workspace.reserve("object");
+            let file = workspace
+                .root
+                .disk
+                .create_direct(&temp.path, len)
+                .at("create", &temp.path)?;
+            let (tail, more) = fill(&*file, blocks, &temp.path)?;
+            let file = file
+                .finish(&tail, len - tail.len() as u64)
+                .at("write", &temp.path)?;
+            Ok(((temp, file), more))
+        };
+        match write() {
+            // EFAULT is for memory that the disk cannot reach, such as a device's.
+            Err(Error::Storage { cause, .. })
+                if is_unsupported(&cause) || cause.raw_os_error() == Some(libc::EFAULT) =>
+            {
+                self.refused.store(true, Ordering::Relaxed);
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    /// Gives `write` the bytes in one aligned piece: where they lie, or else in a copy.
+    fn aligned(
+        &self,
+        pieces: &[&[u8]],
+        blocks: Blocks,
+        write: impl FnOnce(&[u8]) -> Result<()>,
+    ) -> Result<()> {
+        if let [piece] = pieces
+            && piece.as_ptr().addr().is_multiple_of(blocks.size)
+        {
+            return write(piece);
+        }
+        self.gathered(pieces, blocks.stretch, write)
+    }
+
+    /// Gives `write` an aligned copy of the bytes. Memory that is new has room for `least`.
+    fn gathered<T>(
+        &self,
+        pieces: &[&[u8]],
+        least: usize,
+        write: impl FnOnce(&[u8]) -> Result<T>,
+    ) -> Result<T> {
+        let len: usize = pieces.iter().map(|piece| piece.len()).sum();
+        let spare = lock(&self.spare).pop().filter(|spare| spare.len() >= len);
+        let mut buffer = spare.map_or_else(|| Buffer::paged(len.max(least)), Ok)?;
+        let mut end = 0;
+        for piece in pieces {
+            buffer[end..end + piece.len()].copy_from_slice(piece);
+            end += piece.len();
+        }
+        let written = write(&buffer[..end]);
+        lock(&self.spare).push(buffer);
+        written
+    }
+}
+
+fn write_segments(file: &mut dyn FileWriter, blob: &Blob) -> io::Result<()> {
+    let mut gathered = Vec::new();
+    for segment in &blob.0 {
+        let alone = segment.len() >= GATHER_BELOW;
+        if !gathered.is_empty() && (alone || gathered.len() >= SMALL_BYTES) {
+            file.write(&gathered)?;
+            gathered.clear();
+        }
+        match alone {
+            true => file.write(segment)?,
+            false => gathered.extend_from_slice(segment),
+        }
+    }
+    if gathered.is_empty() {
+        Ok(())
+    } else {
+        file.write(&gathered)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bytes::Bytes;
+
+    use super::*;
+    use crate::store::Root;
+    use crate::sys::env::Env;
+    use crate::sys::sim::{Direct, Locks, Machine, Op};
+    use crate::test_support::noise;
+
+    /// Writes and copies blobs of awkward sizes and cuts. Returns whether direct I/O was refused.
+    fn round_trips(path: &Path, env: Env, threads: usize) -> bool {
+        let root = Root::new(path, env).unwrap();
+        root.disk.ensure_dir(&root.path).unwrap();
+        root.disk.ensure_dir(&root.join("work")).unwrap();
+        let (workspace, lanes) = (
+            Workspace::create(&root).unwrap(),
+            Lanes::new(threads).unwrap(),
+        );
+        let Blocks { size, stretch, .. } = root.disk.direct_blocks().unwrap();
+        for len in [1, stretch, stretch + 1, 3 * stretch - 1, 2 * stretch + size] {
+            let mut aligned = Buffer::paged(len).unwrap();
+            aligned.copy_from_slice(&noise(len as u64, len));
+            let bytes = Bytes::from_owner(aligned);
+            for cut in [0, 1, len / 3, len - 1] {
+                let blob = Blob(vec![bytes.slice(..cut), Bytes::new(), bytes.slice(cut..)]);
+                let (written, file) = lanes.write(&workspace, &blob).unwrap();
+                written.seal(file).unwrap();
+                let (source, hashers) = (
+                    root.disk.open(&written.path).unwrap(),
+                    hashing::pool(threads).unwrap(),
+                );
+                let ((copy, file), object) = lanes
+                    .copy(&workspace, &hashers, &*source, &written.path)
+                    .unwrap();
+                copy.seal(file).unwrap();
+                assert!(
+                    root.disk.read_prefix(&copy.path, u64::MAX).unwrap() == bytes,
+                    "{len} cut at {cut}"
+                );
+                assert_eq!(object.digest, Digest::of(&bytes));
+
+                let ((borrowed, file), digest) =
+                    lanes.write_borrowed(&workspace, &hashers, &blob).unwrap();
+                borrowed.seal(file).unwrap();
+                assert!(root.disk.read_prefix(&borrowed.path, u64::MAX).unwrap() == bytes);
+                assert_eq!(digest, object.digest);
+            }
+        }
+        assert_eq!(root.disk.list(&workspace.path).unwrap(), []);
+        lanes.refused.into_inner()
+    }
+
+    #[test]
+    fn bytes_arrive_whole_on_the_real_disk_and_on_tmpfs() {
+        const EXT4: u32 = 0xef53;
+        let folder = tempfile::tempdir().unwrap();
+        let refused = round_trips(folder.path(), Env::real(), 2);
+        assert!(!refused || rustix::fs::statfs(folder.path()).unwrap().f_type as u32 != EXT4);
+        if let Ok(shared) = tempfile::tempdir_in("/dev/shm") {
+            assert!(round_trips(shared.path(), Env::real(), 2));
+        }
+    }
+
+    #[test]
+    fn refusal_at_the_first_write_falls_back_once_and_for_all() {
+        let creations = |direct| {
+            let process = Machine::new(Locks::Local).with_direct(direct).process();
+            let calls = process.record();
+            let refused = round_trips("/root".as_ref(), process.env(), 0);
+            let count = lock(&calls)
+                .iter()
+                .filter(|call| call.op == Op::Create)
+                .count();
+            (refused, count)
+        };
+        assert_eq!(
+            [Direct::Works, Direct::Refused].map(creations),
+            [(false, 60), (true, 61)]
+        );
+    }
+}
