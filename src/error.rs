@@ -138,6 +138,14 @@ pub enum Error {
         message: String,
     },
 
+    /// A bug in stepkeep. What was durable before it still is.
+    #[error("{message}; this is a bug in stepkeep, so please report it")]
+    #[non_exhaustive]
+    Internal {
+        /// What went wrong.
+        message: String,
+    },
+
     /// The caller's own code failed: a step, an adapter or deferred work.
     #[error("{}", with_sources(&**cause))]
     #[non_exhaustive]
@@ -200,6 +208,7 @@ impl Error {
             Self::Device { message } => Self::Device {
                 message: message.clone(),
             },
+            Self::Internal { message } => Self::internal(message),
             other => Self::invalid(other.to_string()),
         }
     }
@@ -215,6 +224,11 @@ impl Error {
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         let message = message.into();
         Self::Invalid { message }
+    }
+
+    pub(crate) fn internal(message: impl Display) -> Self {
+        let message = message.to_string();
+        Self::Internal { message }
     }
 
     pub(crate) fn not_found(message: impl Into<String>) -> Self {

@@ -44,6 +44,7 @@ impl Failure {
             Error::NewerFormat { .. } => "newer_format",
             Error::Storage { .. } => "storage",
             Error::Invalid { .. } => "invalid",
+            Error::Internal { .. } => "internal",
             _ => "failed",
         };
         Self::new(kind, error, next)

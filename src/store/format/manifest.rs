@@ -60,7 +60,8 @@ pub(crate) fn begins(bytes: &[u8]) -> bool {
 }
 
 pub(crate) fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {
-    serde_json::to_vec(value).map_err(|error| Error::invalid(format!("cannot write JSON: {error}")))
+    serde_json::to_vec(value)
+        .map_err(|error| Error::internal(format!("cannot write JSON: {error}")))
 }
 
 /// The start of a continuation: the objects that hold its large parts. The body follows, and
