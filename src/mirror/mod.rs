@@ -27,7 +27,6 @@ pub(crate) use bucket::Bucket;
 pub(crate) use bucket::Store;
 pub(crate) use choices::Choices;
 pub(crate) use head::Held;
-pub(crate) use memory::{Fate, Keys, Server, Verb};
 pub(crate) use patience::Patience;
 pub(crate) use recover::Recovery;
 pub(crate) use remote::{Mirror, is_mirror};

@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use super::*;
-pub(super) use crate::mirror::{Fate, Keys, Server, Verb};
+pub(super) use crate::mirror::memory::{Fate, Keys, Server, Verb};
 use crate::mirror::{Mirror, Store};
 use crate::store::{History, Root};
 
