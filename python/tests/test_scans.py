@@ -59,7 +59,7 @@ def noted(scan):
     return list(scan.modules.items()), list(scan.infos.items()), scan.fingerprints
 
 
-@pytest.info.parametrize("edit", EDITS)
+@pytest.mark.parametrize("edit", EDITS)
 def test_only_the_way_to_an_edit_is_visited_and_nothing_is_missed(edit):
     model = build()
     # The first scan learns how large a tensor may be and still be hashed whole.
@@ -83,7 +83,7 @@ def test_interrupt_during_the_native_scan_is_raised(monkeypatch):
         Scan(build())
 
 
-@pytest.info.parametrize("in_python", [False, True])
+@pytest.mark.parametrize("in_python", [False, True])
 def test_memory_that_a_tensor_lets_go_during_a_scan_is_not_read(start, in_python):
     """The last module does what a prefetching thread may do at that moment."""
     code = f"""
