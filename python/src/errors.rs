@@ -23,6 +23,10 @@ pub(crate) fn invalid(message: &str) -> PyErr {
     guarded(|| Python::attach(make)).unwrap_or_else(|error| error)
 }
 
+pub(crate) fn is_storage_error(error: &Bound<PyAny>) -> PyResult<bool> {
+    guarded(|| error.is_instance(&class(error.py(), "StorageError")?))
+}
+
 fn class<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
     py.import("stepkeep._errors")?.getattr(name)
 }

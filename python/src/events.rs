@@ -4,8 +4,9 @@ use std::fmt::Debug;
 
 use pyo3::prelude::*;
 use tracing::field::{Field, Visit};
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Dispatch, Event, Level, Metadata, Subscriber};
+use tracing::{Dispatch, Event, Level, Metadata};
+use tracing_subscriber::Registry;
+use tracing_subscriber::layer::{Context, Layer};
 
 /// Sends the events that belong to no run to the logger alone.
 pub(crate) fn install_default() {
@@ -15,7 +16,7 @@ pub(crate) fn install_default() {
 
 /// Sends events to the logger, and to a run's own listener.
 pub(crate) fn dispatch(listener: Option<Py<PyAny>>) -> Dispatch {
-    Dispatch::new(Forwarder(listener))
+    Dispatch::new(Forwarder(listener).with_subscriber(Registry::default()))
 }
 
 struct Forwarder(Option<Py<PyAny>>);
@@ -28,39 +29,24 @@ struct Fields {
     message: String,
 }
 
-impl Subscriber for Forwarder {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+impl Layer<Registry> for Forwarder {
+    fn enabled(&self, metadata: &Metadata<'_>, _: Context<'_, Registry>) -> bool {
         metadata.is_event() && metadata.target() == "stepkeep"
     }
 
-    fn event(&self, event: &Event<'_>) {
-        let mut fields = Fields::default();
-        event.record(&mut fields);
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, Registry>) {
+        let mut f = Fields::default();
+        event.record(&mut f);
         let warning = *event.metadata().level() <= Level::WARN;
         // No call of ours waits for another thread while it holds the GIL, so this cannot hang.
         crate::runtime::interpreter::attach(|py| {
-            let Fields {
-                event,
-                cursor,
-                detail,
-                message,
-            } = fields;
-            let arguments = (warning, message, event, cursor, detail, &self.0);
+            let arguments = (warning, f.message, f.event, f.cursor, f.detail, &self.0);
             let module = py.import("stepkeep._events");
             if let Err(error) = module.and_then(|module| module.call_method1("emit", arguments)) {
                 error.write_unraisable(py, None);
             }
         });
     }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
 }
 
 impl Visit for Fields {

@@ -65,6 +65,9 @@ mod _native {
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
         super::events::install_default();
         module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
+        module.add("EXIT_STOPPED", stepkeep::Outcome::STOPPED_EXIT_CODE)?;
+        module.add("MAX_IDENTITY_BYTES", stepkeep::limits::IDENTITY_BYTES)?;
+        module.add("MAX_NAME_BYTES", stepkeep::limits::NAME_BYTES)?;
         module.add("MAX_NESTING", stepkeep::limits::NESTING)?;
         module.add("MAX_STEPS", stepkeep::limits::STEPS)
     }

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from types import FrameType, TracebackType
 
-EXIT_STOPPED = 75
+from ._native import EXIT_STOPPED
 
 
 class Error(Exception):

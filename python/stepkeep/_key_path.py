@@ -4,14 +4,13 @@ import json
 from typing import TypeAlias
 
 from ._errors import Invalid
+from ._native import MAX_NAME_BYTES
 
 # A root's name, or a parent and a key. It becomes text only if something goes wrong.
 KeyPath: TypeAlias = "str | tuple[KeyPath, object]"
 
 A_KEY = object()
 """Stands for the key in the place of a value that is itself a key."""
-
-_NAME_BYTES = 4096
 
 
 def describe(where: KeyPath) -> str:
@@ -45,5 +44,6 @@ def check_text(text: str, where: KeyPath) -> str:
 
 def check_name(name: str, what: str) -> None:
     """`what` reads like "an artifact's name"."""
-    if (size := len(check_text(name, what).encode())) > _NAME_BYTES:
-        raise refuse(what, f"has {size} bytes, above the limit of {_NAME_BYTES}: {name[:40]!r}…")
+    if (size := len(check_text(name, what).encode())) > MAX_NAME_BYTES:
+        why = f"has {size} bytes, above the limit of {MAX_NAME_BYTES}"
+        raise refuse(what, f"{why}: {name[:40]!r}…")

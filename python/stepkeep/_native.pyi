@@ -4,12 +4,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar, final
 
-from ._events import Event
-from ._loop.adapter_job import AdapterJob
-from ._loop.group import Group
-from ._loop.loop_job import LoopJob
-
 __all__ = [
+    "EXIT_STOPPED",
+    "MAX_IDENTITY_BYTES",
+    "MAX_NAME_BYTES",
     "MAX_NESTING",
     "MAX_STEPS",
     "VERSION",
@@ -46,6 +44,9 @@ __all__ = [
 _Method = TypeVar("_Method", bound=Callable[..., None])
 
 VERSION: str
+EXIT_STOPPED: int
+MAX_IDENTITY_BYTES: int
+MAX_NAME_BYTES: int
 MAX_NESTING: int
 MAX_STEPS: int
 
@@ -119,21 +120,29 @@ class Settings:
 @final
 class Engine:
     def __new__(
-        cls, settings: Settings, listener: Callable[[Event], object] | None, group: Group | None
+        cls, settings: Settings, listener: Callable[[Any], object] | None, group: object
     ) -> Self: ...
     def start(
         self,
-        job: LoopJob | AdapterJob,
+        job: object,
         steps: Sequence[tuple[str, int, str]],
         identity: dict[str, object],
-    ) -> int: ...
+    ) -> None: ...
     def boundary(self, cursor: int) -> bool: ...
+    def survives(self, cursor: int, error: BaseException) -> bool: ...
     def has_next_step(self) -> bool: ...
     def flush(self) -> None: ...
     def finish(self) -> str | None: ...
     def close(self) -> None: ...
+    def close_at_exit(self) -> None: ...
     def abandon(self) -> None: ...
     def wait_until_closed(self) -> None: ...
+    @property
+    def cursor(self) -> int: ...
+    @property
+    def is_running(self) -> bool: ...
+    @property
+    def has_ended(self) -> bool: ...
     @property
     def is_closing(self) -> bool: ...
     @property

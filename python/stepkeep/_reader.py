@@ -6,9 +6,9 @@ from types import MappingProxyType
 from typing import Any
 
 from . import _artifacts, _native
+from ._arguments import path_of
 from ._artifacts import Stored
 from ._loop.job import split
-from ._loop.settings import path_of
 from ._steps import Step
 from ._values import registry
 from ._values.decode import Decoder

@@ -1,17 +1,22 @@
 """Steps, and the ways to give a plan."""
 
 import itertools
-import operator
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
+from typing import Any, Protocol, SupportsIndex, TypeAlias
 
+from ._arguments import whole_number
 from ._errors import Invalid
 from ._native import MAX_STEPS
 
-if TYPE_CHECKING:
-    from ._loop.loop_job import LoopJob
-
 Row: TypeAlias = tuple[str, int, str]
+
+
+class _Job(Protocol):
+    """What a step needs of the run that gave it out."""
+
+    def module(self, name: str) -> Any: ...
+
+    def note_activity(self) -> None: ...
 
 
 class Step:
@@ -23,7 +28,7 @@ class Step:
         if not (isinstance(kind, str) and isinstance(name, str)):
             raise Invalid(f"a step's kind and name must be str, not {kind!r} and {name!r}")
         self._row: Row = (kind, whole_number("a step's index", index), name)
-        self._job: LoopJob | None = None
+        self._job: _Job | None = None
 
     @property
     def kind(self) -> str:
@@ -47,7 +52,7 @@ class Step:
     def skip(self) -> None:
         """Says that this step is finished although it changed nothing that the run saves."""
         if self._job is not None:
-            self._job.use.note()
+            self._job.note_activity()
 
     def __eq__(self, other: object) -> bool:
         return self._row == other._row if isinstance(other, Step) else NotImplemented
@@ -63,12 +68,6 @@ class Step:
 
 
 Steps: TypeAlias = SupportsIndex | Iterable[str | Step]
-
-
-def whole_number(what: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 <= value < 2**63:
-        raise Invalid(f"{what} must be a whole number from 0, not {value!r}")
-    return operator.index(value)
 
 
 def plan_of(steps: Steps) -> list[Row]:

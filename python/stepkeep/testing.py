@@ -9,7 +9,7 @@ from typing import Any
 from . import _native
 from ._errors import Invalid, NotFound
 from ._key_path import KeyPath, describe
-from ._loop.run import root_under_test
+from ._loop.settings import keeps_every_step
 from ._native import Device, RawTensor, Record
 from ._tensors import numpy_backend, torch_backend
 from ._tracking.model import digests
@@ -44,11 +44,11 @@ def check_resume(job: Callable[[Path], object]) -> None:
     def attempt(root: Path) -> None:
         cursor = _cursor(root)
         global_rng.restore(generators)
-        token = root_under_test.set(root)
+        token = keeps_every_step.set(root)
         try:
             results.append((cursor, _summary(job(root))))
         finally:
-            root_under_test.reset(token)
+            keeps_every_step.reset(token)
 
     if (problem := _native.check_resume(attempt)) is not None:
         raise AssertionError(problem)

@@ -15,8 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from . import _native
-from ._loop.settings import Duration, duration_of
-from ._steps import whole_number
+from ._arguments import Duration, duration_of, whole_number
 
 __all__ = ["GpuReading", "Percentiles", "Reading", "Sampler", "Summary", "Window"]
 

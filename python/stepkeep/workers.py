@@ -22,9 +22,8 @@ from datetime import timedelta
 from typing import Any, Literal, Self
 
 from . import _native
+from ._arguments import Duration, duration_of, of_type, whole_number
 from ._errors import Fenced, NotFound
-from ._loop.settings import Duration, duration_of, of_type
-from ._steps import whole_number
 
 __all__ = ["Board", "DeviceLock", "Report", "SharedDevice", "Watchdog", "Worker"]
 

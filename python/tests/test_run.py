@@ -393,3 +393,28 @@ def test_other_thread_reads_the_newest_artifact_throughout_a_boundary(root):
             finally:
                 sys.setprofile(None)
             assert set(seen) == {value} and isinstance(run.artifacts["a"], stepkeep.Stored)
+
+
+def test_run_that_found_its_root_busy_can_be_entered_later(root):
+    waiting = stepkeep.Run(root, 1)
+    with stepkeep.Run(root), pytest.raises(stepkeep.Busy):
+        waiting.__enter__()
+    with waiting as run:
+        for step in run:
+            run.artifacts[step.name] = b"x"
+    assert list(stepkeep.load(root).artifacts) == ["0"]
+
+
+def test_cursor_counts_the_step_during_its_capture_and_not_after_that_failed(root):
+    seen = []
+
+    class Failing(Counter):
+        def capture(self):
+            seen.append(run.cursor)
+            if run.cursor == 2:
+                raise Crash
+            return super().capture()
+
+    with pytest.raises(Crash), stepkeep.Run(root, 3, adapter=Failing()) as run:
+        list(run)
+    assert (seen, run.cursor) == ([1, 2], 1)

@@ -187,6 +187,10 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// The exit code of a program that stopped and can resume.
+    #[doc(hidden)]
+    pub const STOPPED_EXIT_CODE: u8 = STOPPED;
+
     /// Whether the job is complete, and its results should now be exported.
     pub fn is_finished(&self) -> bool {
         *self == Self::Finished

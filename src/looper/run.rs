@@ -1,6 +1,8 @@
 //! Driving a plan: our runner, or the caller's own loop.
 
 use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::deferred::Deferred;
 use super::extension::{Boundary, End, Extension, Outcome};
@@ -71,7 +73,8 @@ impl<'a, J: ?Sized> Looper<'a, J> {
         let mut run = self.start(job)?;
         while let Some(step) = run.next_step() {
             if let Err(error) = work(job, &step).and_then(|()| run.boundary(job, &step)) {
-                return run.looper.end(job, run.cursor, Err(error));
+                let cursor = run.cursor();
+                return run.looper.end(job, cursor, Err(error));
             }
         }
         run.finish(job)
@@ -92,7 +95,7 @@ impl<'a, J: ?Sized> Looper<'a, J> {
         match started {
             Ok(()) => Ok(Run {
                 looper: self,
-                cursor,
+                cursor: Arc::new(cursor.into()),
                 stopping: None,
                 begun: false,
             }),
@@ -172,7 +175,8 @@ fn agree(so_far: Option<usize>, wish: Option<usize>, steps: usize) -> Result<Opt
 #[must_use = "call `finish`, which reports the errors of background work"]
 pub struct Run<'a, J: ?Sized> {
     looper: Looper<'a, J>,
-    cursor: usize,
+    /// Shared with each [`Run::cursor_reader`]. Relaxed: the number is all that is communicated.
+    cursor: Arc<AtomicUsize>,
     stopping: Option<StopReason>,
     /// Whether the extensions know that the step at the cursor has begun.
     begun: bool,
@@ -181,16 +185,24 @@ pub struct Run<'a, J: ?Sized> {
 impl<J: ?Sized> Run<'_, J> {
     /// How many steps are finished, in this attempt and in earlier ones.
     pub fn cursor(&self) -> usize {
-        self.cursor
+        self.cursor.load(Ordering::Relaxed)
+    }
+
+    /// Reads the cursor from any thread, also during a boundary and after the run has ended.
+    #[doc(hidden)]
+    pub fn cursor_reader(&self) -> Box<dyn Fn() -> usize + Send + Sync> {
+        let cursor = self.cursor.clone();
+        Box::new(move || cursor.load(Ordering::Relaxed))
     }
 
     /// The step to do now. `None` after the last one, and after a boundary that took a stop.
     /// The step counts as begun from the first call that returns it.
     pub fn next_step(&mut self) -> Option<Step> {
-        let next = self.looper.plan.steps().get(self.cursor);
+        let cursor = self.cursor();
+        let next = self.looper.plan.steps().get(cursor);
         let step = next.filter(|_| self.stopping.is_none())?.clone();
         if !std::mem::replace(&mut self.begun, true) {
-            (self.looper.extensions.iter_mut()).for_each(|e| e.step_begins(self.cursor));
+            (self.looper.extensions.iter_mut()).for_each(|e| e.step_begins(cursor));
         }
         Some(step)
     }
@@ -203,6 +215,7 @@ impl<J: ?Sized> Run<'_, J> {
     pub fn boundary(&mut self, job: &mut J, step: &Step) -> Result<()> {
         // For a loop that knows its steps, and never asks.
         self.next_step();
+        let cursor = self.cursor();
         let Looper {
             plan,
             extensions,
@@ -211,20 +224,20 @@ impl<J: ?Sized> Run<'_, J> {
             ..
         } = &mut self.looper;
         if self.stopping.is_some() {
-            let cursor = self.cursor;
             return Err(Error::invalid(format!(
                 "a boundary came for {step}, but the run has stopped at {cursor}"
             )));
         }
-        plan.check_next(self.cursor, step)?;
-        (self.cursor, self.begun) = (self.cursor + 1, false);
+        plan.check_next(cursor, step)?;
+        self.cursor.store(cursor + 1, Ordering::Relaxed);
+        self.begun = false;
         // Read once: a request that lands after a checkpoint chose not to commit must not
         // turn this boundary into a stop.
         let wish = extensions
             .iter_mut()
             .find_map(|extension| extension.wants_stop());
         self.stopping = wish.or_else(|| stop.requested());
-        let (cursor, stop) = (self.cursor, self.stopping);
+        let (cursor, stop) = (cursor + 1, self.stopping);
         let mut boundary = Boundary {
             plan,
             step,
@@ -244,7 +257,7 @@ impl<J: ?Sized> Run<'_, J> {
 
     /// Waits for all background work, and ends the run.
     pub fn finish(self, job: &mut J) -> Result<Outcome> {
-        let cursor = self.cursor;
+        let cursor = self.cursor();
         let outcome = match self.stopping {
             Some(reason) => Outcome::Stopped { cursor, reason },
             None if cursor == self.looper.plan.len() => Outcome::Finished,
@@ -266,7 +279,7 @@ impl<J: ?Sized> fmt::Debug for Looper<'_, J> {
 impl<J: ?Sized> fmt::Debug for Run<'_, J> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Run")
-            .field("cursor", &self.cursor)
+            .field("cursor", &self.cursor())
             .finish_non_exhaustive()
     }
 }

@@ -1,8 +1,11 @@
 //! One run: its checkpoint and its loop.
+//!
+//! The package keeps no record of how far a run has got. It asks the engine, which reads the
+//! cursor from the library's [`Run`].
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use pyo3::prelude::*;
 use stepkeep::{
@@ -10,7 +13,7 @@ use stepkeep::{
 };
 use stepkeep::{Step, StopHandle, StopReason};
 
-use crate::errors::Raise;
+use crate::errors::{Raise, is_storage_error};
 use crate::events;
 use crate::monitor::usage::Sampler;
 use crate::monitor::workers::Board;
@@ -21,19 +24,32 @@ use crate::run::settings::Settings;
 use crate::values::artifacts::Stored;
 use crate::values::tree::from_python;
 
+/// The kind, the index and the name of each step.
+type Steps = Vec<(String, usize, String)>;
+
 #[pyclass(frozen, module = "stepkeep._native")]
 pub(crate) struct Engine {
     handle: CheckpointHandle,
     stop: StopHandle,
-    calls: Calls<Phase>,
+    calls: Calls<Owned>,
+    is_in_group: bool,
+    /// Reads the library's cursor, once the run has started.
+    cursor: OnceLock<Box<dyn Fn() -> usize + Send + Sync>>,
+    /// The cursor before the boundary whose error ended the run.
+    failed_at: OnceLock<usize>,
+    /// Whether the caller knows that the run is over: it closed the run, or `start` raised. After
+    /// an interrupt or at exit the run closes without this, so that a later `finish` still fails.
+    has_ended: AtomicBool,
 }
 
+/// The library's value that holds the root. Starting moves the checkpoint into the run, and
+/// finishing consumes the run.
 #[derive(Default)]
-enum Phase {
-    Open(Box<Checkpoint>),
-    Running(Box<Running>),
+enum Owned {
+    Checkpoint(Box<Checkpoint>),
+    Run(Box<Running>),
     #[default]
-    Closed,
+    Nothing,
 }
 
 struct Running {
@@ -59,60 +75,35 @@ impl Engine {
         let group = group
             .map(|group| Group::new(group, calls.caller.clone()))
             .transpose()?;
-        let handle = calls.make(py, move |phase| {
+        let is_in_group = group.is_some();
+        let handle = calls.make(py, move |owned| {
             let config = settings.get().resolve()?.abort_on(abort);
             let checkpoint = Checkpoint::open(group.into_iter().fold(config, Config::group))?;
             let handle = checkpoint.handle();
-            *phase = Phase::Open(Box::new(checkpoint));
+            *owned = Owned::Checkpoint(Box::new(checkpoint));
             Ok(handle)
         })?;
         Ok(Self {
             handle,
             stop: StopHandle::default(),
             calls,
+            is_in_group,
+            cursor: OnceLock::new(),
+            failed_at: OnceLock::new(),
+            has_ended: AtomicBool::new(false),
         })
     }
 
-    /// Resumes, and returns the cursor.
-    fn start(
-        &self,
-        job: Bound<PyAny>,
-        steps: Vec<(String, usize, String)>,
-        identity: &Bound<PyAny>,
-    ) -> PyResult<usize> {
-        let py = job.py();
-        let steps = steps
-            .iter()
-            .map(|(kind, index, name)| Step::new(kind, *index, name));
-        let looper = Looper::with_stop_handle(Plan::new(steps).raise()?, self.stop.clone());
-        let mut job = Job {
-            object: Arc::new(job.unbind()),
-            caller: self.calls.caller.clone(),
-            identity: Identity::of(&from_python(identity)?).raise()?,
-            raised: None,
-        };
-        self.calls.make(py, move |phase| {
-            let Phase::Open(checkpoint) = std::mem::take(phase) else {
-                return Err(stepkeep::Error::job("the run has started already"));
-            };
-            let deferred = looper.deferred();
-            let run = looper.with(*checkpoint).start(&mut job)?;
-            let cursor = run.cursor();
-            let waiting = Arc::default();
-            *phase = Phase::Running(Box::new(Running {
-                run,
-                job,
-                deferred,
-                waiting,
-            }));
-            Ok(cursor)
-        })
+    /// Resumes. Any error ends the run.
+    fn start(&self, job: Bound<PyAny>, steps: Steps, identity: &Bound<PyAny>) -> PyResult<()> {
+        let started = self.resume(job, steps, identity);
+        started.inspect_err(|_| self.has_ended.store(true, Ordering::SeqCst))
     }
 
     /// Ends the step after `cursor` finished ones. Returns whether another is due.
     fn boundary(&self, py: Python, cursor: usize) -> PyResult<bool> {
-        self.calls.make(py, move |phase| {
-            let running = phase.running()?;
+        self.calls.make(py, move |owned| {
+            let running = owned.running()?;
             let step = running
                 .run
                 .next_step()
@@ -125,15 +116,30 @@ impl Engine {
         })
     }
 
+    /// Decides whether the loop may go on after the boundary at `cursor` raised `error`.
+    ///
+    /// Only a storage error can pass, such as a full disk, and only if a later boundary can commit
+    /// again. Ranks end together, so in a group no error passes.
+    fn survives(&self, cursor: usize, error: &Bound<PyAny>) -> PyResult<bool> {
+        let survives = is_storage_error(error)?
+            && !self.is_in_group
+            && !self.calls.is_closing()
+            && self.has_next_step(error.py())?;
+        if !survives {
+            self.failed_at.get_or_init(|| cursor);
+        }
+        Ok(survives)
+    }
+
     /// Whether a step is due, which then counts as begun.
     fn has_next_step(&self, py: Python) -> PyResult<bool> {
         self.calls
-            .make(py, |phase| Ok(phase.running()?.run.next_step().is_some()))
+            .make(py, |owned| Ok(owned.running()?.run.next_step().is_some()))
     }
 
     fn flush(&self, py: Python) -> PyResult<()> {
-        self.calls.make(py, |phase| {
-            let Running { run, job, .. } = phase.running()?;
+        self.calls.make(py, |owned| {
+            let Running { run, job, .. } = owned.running()?;
             run.flush(job)?;
             job.report()
         })
@@ -141,9 +147,9 @@ impl Engine {
 
     /// Ends the run, and returns why it stopped if it did.
     fn finish(&self, py: Python) -> PyResult<Option<String>> {
-        self.calls.make(py, |phase| {
-            phase.running()?.wait_for_deferred();
-            let Phase::Running(mut running) = std::mem::take(phase) else {
+        self.calls.make(py, |owned| {
+            owned.running()?.wait_for_deferred();
+            let Owned::Run(mut running) = std::mem::take(owned) else {
                 return Err(closed());
             };
             let outcome = running.run.finish(&mut running.job)?;
@@ -157,6 +163,12 @@ impl Engine {
 
     /// Waits for the commit in flight and frees the root, without calling the job.
     fn close(&self, py: Python) -> PyResult<()> {
+        self.has_ended.store(true, Ordering::SeqCst);
+        self.calls.close(py)
+    }
+
+    /// Closes the run as the program exits. A daemon thread that still uses it sees no error.
+    fn close_at_exit(&self, py: Python) -> PyResult<()> {
         self.calls.close(py)
     }
 
@@ -167,6 +179,25 @@ impl Engine {
 
     fn wait_until_closed(&self, py: Python) -> PyResult<()> {
         self.calls.wait_until_closed(py)
+    }
+
+    /// How many steps are finished. A step whose boundary ended the run counts only if durable.
+    #[getter]
+    fn cursor(&self) -> usize {
+        match self.failed_at.get() {
+            Some(before) => self.durable().max(*before),
+            None => self.cursor.get().map_or(0, |read| read()),
+        }
+    }
+
+    #[getter]
+    fn is_running(&self) -> bool {
+        self.cursor.get().is_some() && !self.has_ended()
+    }
+
+    #[getter]
+    fn has_ended(&self) -> bool {
+        self.has_ended.load(Ordering::SeqCst)
     }
 
     #[getter]
@@ -236,10 +267,44 @@ impl Engine {
     }
 }
 
-impl Phase {
+impl Engine {
+    fn resume(&self, job: Bound<PyAny>, steps: Steps, identity: &Bound<PyAny>) -> PyResult<()> {
+        let py = job.py();
+        let steps = steps
+            .iter()
+            .map(|(kind, index, name)| Step::new(kind, *index, name));
+        let looper = Looper::with_stop_handle(Plan::new(steps).raise()?, self.stop.clone());
+        let mut job = Job {
+            object: Arc::new(job.unbind()),
+            caller: self.calls.caller.clone(),
+            identity: Identity::of(&from_python(identity)?).raise()?,
+            raised: None,
+        };
+        let cursor = self.calls.make(py, move |owned| {
+            let Owned::Checkpoint(checkpoint) = std::mem::take(owned) else {
+                return Err(stepkeep::Error::job("the run has started already"));
+            };
+            let deferred = looper.deferred();
+            let run = looper.with(*checkpoint).start(&mut job)?;
+            let cursor = run.cursor_reader();
+            let waiting = Arc::default();
+            *owned = Owned::Run(Box::new(Running {
+                run,
+                job,
+                deferred,
+                waiting,
+            }));
+            Ok(cursor)
+        })?;
+        self.cursor.get_or_init(|| cursor);
+        Ok(())
+    }
+}
+
+impl Owned {
     fn running(&mut self) -> stepkeep::Result<&mut Running> {
         match self {
-            Self::Running(running) => Ok(running),
+            Self::Run(running) => Ok(running),
             _ => Err(closed()),
         }
     }
@@ -251,7 +316,7 @@ fn closed() -> stepkeep::Error {
 
 impl Running {
     fn wait_for_deferred(&self) {
-        // Relaxed: calls are ordered by the lock on the phase.
+        // Relaxed: calls are ordered by the lock on the run.
         if !self.waiting.swap(true, Ordering::Relaxed) {
             let (object, caller) = (self.job.object.clone(), self.job.caller.clone());
             let waiting = self.waiting.clone();

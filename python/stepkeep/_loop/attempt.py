@@ -9,15 +9,18 @@ from collections.abc import Callable
 from signal import Signals
 
 from .. import _native
-from .._errors import EXIT_STOPPED, Invalid, NotFound, Stopped
+from .._errors import Invalid, NotFound, Stopped
 from .._events import Event
 from . import signal_handlers
 from .group import Group
 
 
 class Attempt:
-    """Nothing here or in the engine refers to the `Run`, or to the job or the listener, which may.
-    The collector cannot see through the engine, so a dropped run would otherwise keep its root."""
+    """Holds the engine, which knows how far the run has got.
+
+    Neither may keep the `Run` alive, nor the job or the listener, which can refer to it. The
+    garbage collector cannot see through the engine, so a dropped run would keep its root.
+    """
 
     def __init__(self, settings: _native.Settings, group: Group | None) -> None:
         self._settings, self._group = settings, group
@@ -29,6 +32,18 @@ class Attempt:
     @property
     def is_entered(self) -> bool:
         return self._engine is not None
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the run has resumed, and has not ended since."""
+        return self._engine is not None and self._engine.is_running
+
+    def has_ended(self) -> bool:
+        return self._engine is not None and self._engine.has_ended
+
+    @property
+    def cursor(self) -> int:
+        return 0 if self._engine is None else self._engine.cursor
 
     @property
     def is_forked(self) -> bool:
@@ -60,7 +75,7 @@ class Attempt:
             self._handlers[-1].install()
 
     def latest(self, name: str, taken_at: int) -> _native.Stored:
-        """The artifact that was taken at this cursor, or a newer one."""
+        """The artifact's handle, if the value from the boundary at `taken_at` can be read."""
         handle = self.engine.latest(name)
         # Looked at afterwards: a run that closes meanwhile has only what is durable.
         ended = self.engine.is_closing
@@ -71,13 +86,13 @@ class Attempt:
             raise NotFound(f"the artifact {name!r} was not yet committed {where}")
         return handle
 
-    def close(self, cursor: int, error: BaseException | None) -> None:
+    def close(self, error: BaseException | None) -> None:
         """Waits for the commit in flight, and frees the root. It may be called again."""
         try:
             if self._engine is not None and (reason := _failure(error)) is not None:
                 self._engine.note_failure(reason)
             if self._group is not None and not self.is_forked:
-                self._group.leave(cursor, error)
+                self._group.leave(self.cursor, error)
         finally:
             if self._engine is not None:
                 self._engine.close()
@@ -101,8 +116,8 @@ class Attempt:
 
 
 def _failure(error: BaseException | None) -> str | None:
-    """An exception as the last line of its traceback has it, unless it is no failure."""
-    is_plain_exit = isinstance(error, SystemExit) and error.code in (None, 0, EXIT_STOPPED)
+    """The last line of the exception's traceback. None for a stop or a clean exit."""
+    is_plain_exit = isinstance(error, SystemExit) and error.code in (None, 0, _native.EXIT_STOPPED)
     if error is None or is_plain_exit or isinstance(error, Stopped | GeneratorExit):
         return None
     text = "".join(traceback.format_exception_only(error)).strip()
@@ -122,12 +137,14 @@ def _weakly(listener: Callable[[Event], object]) -> Callable[[Event], object]:
 
 
 _holding: set[Attempt] = set()
-"""Those that may still hold a root."""
+"""The attempts that may still hold a root."""
 
 
 class _CloseAtExit:
-    """Closes every run after the last exit handler, since any of them may still use one. That is
-    when `atexit` lets go of its handlers."""
+    """Closes every run after the last exit handler, since a handler may still use a run.
+
+    `atexit` drops its handlers once all have run, and that calls `__del__`.
+    """
 
     _is_exiting = False
 
@@ -138,7 +155,7 @@ class _CloseAtExit:
         if self._is_exiting:
             _native.begin_exit()
             for attempt in _holding.copy():
-                attempt.engine.close()
+                attempt.engine.close_at_exit()
                 signal_handlers.remove(attempt._handlers)
 
 

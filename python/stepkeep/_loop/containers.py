@@ -11,19 +11,22 @@ from .._artifacts import Artifact, Stored
 from .._errors import Invalid, NotFound, warn
 
 
-class Use:
-    """Which threads have used what the run saves. Only the loop's own counts, because a pool
-    that was handed all steps at once would otherwise vouch for those that it has not done."""
+class StepActivity:
+    """Records which threads have used the state, the artifacts or the tracked model.
 
-    def __init__(self) -> None:
+    A step is finished only if the loop's own thread did. A pool that was given all steps at once
+    would otherwise mark steps finished that it has not done.
+    """
+
+    def __init__(self, run_has_ended: Callable[[], bool]) -> None:
         self._threads: set[int] = set()
-        self.closed = False
+        self.run_has_ended = run_has_ended
 
     def note(self) -> None:
         self._threads.add(threading.get_ident())
 
     def take(self) -> bool:
-        """Whether this thread has used any since the last call."""
+        """Whether this thread was recorded since the last call."""
         threads, self._threads = self._threads, set()
         return threading.get_ident() in threads
 
@@ -31,14 +34,14 @@ class Use:
 class State(dict[Any, Any]):
     """A dict that notices its use, also through a reference taken before the loop."""
 
-    __slots__ = ("use",)
+    __slots__ = ("activity",)
 
-    def __init__(self, use: Use) -> None:
-        self.use = use
+    def __init__(self, activity: StepActivity) -> None:
+        self.activity = activity
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.use.note()
-        if self.use.closed:
+        self.activity.note()
+        if self.activity.run_has_ended():
             warn(f"the run has ended, so state[{key!r}] is not saved")
         super().__setitem__(key, value)
 
@@ -49,7 +52,7 @@ class State(dict[Any, Any]):
 
 def _noticing(method: Callable[..., Any]) -> Callable[..., Any]:
     def call(self: State, /, *arguments: Any, **keywords: Any) -> Any:
-        self.use.note()
+        self.activity.note()
         return method(self, *arguments, **keywords)
 
     return call
@@ -64,8 +67,10 @@ for _name in ("pop", "popitem", "setdefault", "update", "values"):
 class Artifacts(MutableMapping[str, Any]):
     """Names in order of first assignment. Deferred work may assign from other threads."""
 
-    def __init__(self, use: Use, latest: Callable[[str, int], _native.Stored]) -> None:
-        self._use, self._latest = use, latest
+    def __init__(
+        self, activity: StepActivity, latest: Callable[[str, int], _native.Stored]
+    ) -> None:
+        self._activity, self._latest = activity, latest
         self._lock = threading.Lock()
         # With the cursor at which each value was taken: 0 if it was restored, -1 if none ever was.
         self._names: dict[str, int] = {}
@@ -122,9 +127,9 @@ class Artifacts(MutableMapping[str, Any]):
         return f"<artifacts {list(self)}>"
 
     def _change(self) -> None:
-        if self._use.closed:
+        if self._activity.run_has_ended():
             raise Invalid("the last step has been committed, so this change could not be saved")
-        self._use.note()
+        self._activity.note()
 
     def restore(self, names: list[str]) -> None:
         with self._lock:

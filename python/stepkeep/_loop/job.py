@@ -53,10 +53,16 @@ class Job:
             global_rng.restore(self._rng)
         self._ready = True
 
-    def after_step(self, name: str, cursor: int) -> None:
+    def after_step(self) -> None:
         if not self._ready:
             raise Invalid("call run.start() just before the first step of a loop that you drive")
         self._rng = None
+
+    def after_boundary(self) -> None:
+        pass
+
+    def note_activity(self) -> None:
+        """Says that the current step has done work."""
 
     def check_state(self, state: object) -> None:
         """Refuses a state that a commit would refuse. It copies only what a decoder is tried on."""

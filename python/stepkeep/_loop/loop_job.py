@@ -10,24 +10,23 @@ from .._errors import Invalid, Mismatch
 from .._steps import Row, Step
 from .._tracking import ChangeStore, ModuleStore
 from .attempt import Attempt
-from .containers import Artifacts, State, Use
+from .containers import Artifacts, State, StepActivity
 from .job import Changes, Handles, Job
 
 
 class LoopJob(Job):
     def __init__(self, rng: bool, attempt: Attempt, root: str) -> None:
         super().__init__(rng)
-        self.use = Use()
-        self.state = State(self.use)
-        self.artifacts = Artifacts(self.use, attempt.latest)
+        self.activity = StepActivity(attempt.has_ended)
+        self.state = State(self.activity)
+        self.artifacts = Artifacts(self.activity, attempt.latest)
         self._attempt, self._root = attempt, root
         self._store: ModuleStore | None = None
         self._rebuilding: ModuleStore | None = None
         self._restored: dict[str, Any] = {}
         """What the package had added to the state that was resumed."""
         self._private: dict[str, Stored] = {}
-        self._cursor: int | None = None
-        """After the step that this attempt finished last."""
+        self._has_finished_a_step = False
         self._state_is_checked = False
 
     @property
@@ -86,14 +85,17 @@ class LoopJob(Job):
         store.resume([name for _, _, name in plan], cursor, self._restored, self._private)
 
     def _check_untracked(self) -> None:
-        if self._store or self._rebuilding or self._cursor is not None:
+        if self._store or self._rebuilding or self._has_finished_a_step:
             raise Invalid("call run.track once, before the first step")
 
     def module(self, name: str) -> Any:
         if (store := self._store or self._rebuilding) is None or isinstance(store, ChangeStore):
             raise Invalid("step.module needs run.track(model) before the loop")
-        self.use.note()
+        self.activity.note()
         return store.module(name)
+
+    def note_activity(self) -> None:
+        self.activity.note()
 
     def check_tracked(self) -> None:
         if "tracked" in self._restored and self._store is None:
@@ -114,10 +116,13 @@ class LoopJob(Job):
             self._store.absorb_set_up()
         super().before_steps()
 
-    def after_step(self, name: str, cursor: int) -> None:
-        super().after_step(name, cursor)
+    def after_step(self) -> None:
+        super().after_step()
         self.check_tracked()
-        self._cursor = cursor
+        self._has_finished_a_step = True
+
+    def after_boundary(self) -> None:
+        self.artifacts.forget_taken()
 
     def hand_over(self) -> Changes:
         if self._store is not None or self.artifacts.has_mutable_values():
@@ -125,7 +130,7 @@ class LoopJob(Job):
             self.quiesce()
         self.deferred.poll()
         self._check_state_once()
-        cursor = self._cursor or 0
+        cursor = self._attempt.cursor
         private: Changes = []
         if self._store is not None:
             public, private = self._store.save(cursor - 1)

@@ -3,7 +3,6 @@
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextvars import ContextVar
 from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,8 @@ from types import TracebackType
 from typing import Any, Self
 
 from .. import _native
-from .._errors import Invalid, Stopped, StorageError, exit_quietly_if_uncaught, warn
+from .._arguments import of_type, path_of
+from .._errors import Invalid, Stopped, exit_quietly_if_uncaught, warn
 from .._events import Event, in_this_context
 from .._steps import Row, Step, Steps, plan_of
 from .._values.identity import encode_identity
@@ -23,11 +23,8 @@ from .attempt import Attempt
 from .deferred import Future
 from .group import Group
 from .loop_job import LoopJob
-from .settings import of_type, path_of, settings
+from .settings import settings
 from .tracker import Tracker
-
-root_under_test: ContextVar[Path | None] = ContextVar("root_under_test", default=None)
-"""Set by `stepkeep.testing`: a run at this path commits and keeps every step."""
 
 
 class Run:
@@ -105,7 +102,7 @@ class Run:
             resume=resume,
             interval=interval,
             keep_last=keep_last,
-            keep_every=1 if Path(root).absolute() == root_under_test.get() else keep_every,
+            keep_every=keep_every,
             background=background,
             staging_bytes=staging_bytes,
             devices=devices,
@@ -139,8 +136,7 @@ class Run:
         self._listener: Callable[[Event], object] | None = None
         self._bar: _native.ProgressBar | None = None
         self._track_once_started: Callable[[list[Row], int], None] | None = None
-        self._cursor = 0
-        self._started = self._iterated = self._ended = False
+        self._iterated = False
 
     def __enter__(self) -> Self:
         if self._attempt.is_entered:
@@ -163,7 +159,7 @@ class Run:
         trace: TracebackType | None,
     ) -> None:
         try:
-            if error is None and self._started and not self._attempt.is_forked:
+            if error is None and self._attempt.is_running and not self._attempt.is_forked:
                 self.finish()
         finally:
             self._close(error)
@@ -179,17 +175,17 @@ class Run:
     def _steps(self, plan: list[Row]) -> Iterator[Step]:
         job = self._job if isinstance(self._job, LoopJob) else None
         self._before_steps()
-        while (cursor := self._cursor) < len(plan):
+        while (cursor := self.cursor) < len(plan):
             step = Step(*plan[cursor])
             step._job = job
             if job is not None:
                 job.check_tracked()
-                job.use.take()
+                job.activity.take()
             yield step
-            if self._cursor > cursor:
+            if self.cursor > cursor:
                 # The body called `boundary` itself.
                 continue
-            if job is not None and not job.use.take():
+            if job is not None and not job.activity.take():
                 raise Invalid(
                     f"{step} used none of run.state, run.artifacts, run.defer and step.module "
                     "on the loop's thread, so it was not marked finished; do not give a run to "
@@ -206,7 +202,7 @@ class Run:
         steps were given to `Run`, call it with no arguments.
         """
         self._entered()
-        if not self._started and steps is not None:
+        if self._plan is None and steps is not None:
             if identity is not None:
                 self._identity = self._identity | encode_identity(identity)
             self._resume(plan_of(steps))
@@ -214,22 +210,21 @@ class Run:
             raise Invalid("the run has its steps and its identity already")
         self._running()
         self._before_steps()
-        return self._cursor
+        return self.cursor
 
     def _before_steps(self) -> None:
         self._job.before_steps()
-        if not self._ended:
+        if self._attempt.is_running:
             # Until now the caller was loading, which is no stall.
             self._entered().has_next_step()
 
     def _resume(self, plan: list[Row]) -> None:
-        self._plan, self._started, self._ended = plan, True, True
-        self._cursor = self._entered().start(weakref.proxy(self._job), plan, self._identity)
-        self._ended = False
+        self._plan = plan
+        self._entered().start(weakref.proxy(self._job), plan, self._identity)
         if self._track_once_started is not None:
-            self._track_once_started(plan, self._cursor)
+            self._track_once_started(plan, self.cursor)
         if self._progress:
-            self._bar = _native.ProgressBar(self._cursor, len(plan))
+            self._bar = _native.ProgressBar(self.cursor, len(plan))
             self._show()
 
     def boundary(self, step: Step | str | int, quiesce: Callable[[], object] | None = None) -> None:
@@ -243,50 +238,37 @@ class Run:
         Raises:
             Stopped: A stop was requested, and this step is durable.
         """
-        plan, cursor = self._running(), self._cursor
+        plan, cursor = self._running(), self.cursor
         due = Step(*plan[cursor]) if cursor < len(plan) else None
         if due is None or step not in (due, due.name, cursor):
             expected = "every step is finished" if due is None else f"the next step is {due}"
             raise Invalid(f"a boundary came for {step!r}, but {expected}")
-        self._job.after_step(due.name, cursor + 1)
+        self._job.after_step()
         self._job.deferred.at_this_boundary = quiesce
         try:
-            self._cursor += 1
             goes_on = self._entered().boundary(cursor)
         except BaseException as error:
-            if not self._may_go_on_after(error):
-                try:
-                    # Closed, so that nothing later captures a state that has changed since.
-                    self._close(error)
-                finally:
-                    self._cursor = max(cursor, self.durable)
+            if not self._entered().survives(cursor, error):
+                # Closed, so that nothing later captures a state that has changed since.
+                self._close(error)
             raise
         finally:
             self._job.deferred.at_this_boundary = None
-            self._forget_taken()
+            self._job.after_boundary()
         self._show()
         if not goes_on:
             self.finish()
 
-    def _may_go_on_after(self, error: BaseException) -> bool:
-        if not isinstance(error, StorageError) or self._group is not None:
-            return False
-        return not self._entered().is_closing and self._entered().has_next_step()
-
-    def _forget_taken(self) -> None:
-        if isinstance(self._job, LoopJob):
-            self._job.artifacts.forget_taken()
-
     def finish(self) -> None:
         """Waits for the last commit and frees the root. The last boundary does this itself."""
-        if self._ended:
+        if self._attempt.has_ended():
             return
         steps = len(self._running())
         try:
             if isinstance(self._job, LoopJob):
                 self._job.check_at_end()
             reason = self._entered().finish()
-            if self._group is not None and (reason is not None or self._cursor == steps):
+            if self._group is not None and (reason is not None or self.cursor == steps):
                 self._group.end_together()
             self._close()
         except BaseException as error:
@@ -294,30 +276,27 @@ class Run:
             raise
         if reason is not None:
             exit_quietly_if_uncaught()
-            raise Stopped(self._cursor, reason)
-        if self._cursor == steps and isinstance(self._job, LoopJob):
+            raise Stopped(self.cursor, reason)
+        if self.cursor == steps and isinstance(self._job, LoopJob):
             if unsaved := self._job.artifacts.never_taken():
                 warn(f"no step was left to run, so the artifacts {unsaved} are not saved")
-        elif self._cursor < steps:
+        elif self.cursor < steps:
             warn(
-                f"the run was left after {self._cursor} of {steps} steps, of which {self.durable} "
+                f"the run was left after {self.cursor} of {steps} steps, of which {self.durable} "
                 "are durable; a step counts only once the loop comes back for the next one"
             )
 
     @_native.run_to_completion
     def _close(self, error: BaseException | None = None) -> None:
-        self._ended = True
-        if isinstance(self._job, LoopJob):
-            self._job.use.closed = True
         if self._bar is not None:
             self._bar.close()
-        self._attempt.close(self._cursor, error)
-        self._forget_taken()
+        self._attempt.close(error)
+        self._job.after_boundary()
 
     @property
     def cursor(self) -> int:
         """How many steps are finished."""
-        return self._cursor
+        return self._attempt.cursor
 
     @property
     def durable(self) -> int:
@@ -338,7 +317,7 @@ class Run:
     def state(self) -> dict[Any, Any]:
         """The continuation: all that steps change and later steps need."""
         job = self._loop("state")
-        job.use.note()
+        job.note_activity()
         return job.state
 
     @state.setter
@@ -355,7 +334,7 @@ class Run:
         on. Reading one may wait for the commit in flight.
         """
         job = self._loop("artifacts")
-        job.use.note()
+        job.note_activity()
         return job.artifacts
 
     def track(
@@ -401,19 +380,18 @@ class Run:
             replicas = self._group.for_tensors()
         store = job.track_changes(model, replicas)
         self._once_started(partial(job.resume_changes, store))
-        return Tracker(store, job.use)
+        return Tracker(store, job.activity)
 
     def _once_started(self, track: Callable[[list[Row], int], None]) -> None:
-        if self._started:
-            track(self._running(), self._cursor)
+        if self._attempt.is_running or self._attempt.has_ended():
+            track(self._running(), self.cursor)
         else:
             self._track_once_started = track
 
     def defer(self, future: Future) -> None:
         """Makes the next commit wait for `future.result()`. If that raises, the run ends."""
         self._job.deferred.add(future)
-        if isinstance(self._job, LoopJob):
-            self._job.use.note()
+        self._job.note_activity()
 
     def tick(self, phase: str | None = None) -> None:
         """Says that a long step is advancing, and perhaps what it does now. Any thread may."""
@@ -443,22 +421,22 @@ class Run:
 
     def flush(self) -> None:
         """Waits for the commit in flight, and raises its error."""
-        if self._started and not self._ended:
+        if self._attempt.is_running:
             self._entered().flush()
 
     def _show(self) -> None:
         if self._bar is not None and self._plan is not None:
-            upcoming = self._plan[self._cursor : self._cursor + 1]
-            self._bar.show(self._cursor, "".join(name for _, _, name in upcoming))
+            upcoming = self._plan[self.cursor : self.cursor + 1]
+            self._bar.show(self.cursor, "".join(name for _, _, name in upcoming))
 
     def _entered(self) -> _native.Engine:
         return self._attempt.engine
 
     def _running(self) -> list[Row]:
         self._entered()
-        if self._ended:
+        if self._attempt.has_ended():
             raise Invalid("the run has ended")
-        if not self._started or self._plan is None:
+        if not self._attempt.is_running or self._plan is None:
             raise Invalid("the run has no steps; give them to Run, or to run.start")
         return self._plan
 

@@ -3,24 +3,21 @@
 import operator
 import os
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
-from typing import Any, TypeAlias
+from pathlib import Path
+from typing import Any
 
 from .. import _native
+from .._arguments import duration_of, of_type, whole_number
 from .._errors import Invalid
-from .._steps import whole_number
 
-Duration: TypeAlias = str | float | timedelta
-
-
-def path_of(what: str, path: Any) -> str:
-    """As it was written. The library decides what it means, and `Path` would drop `./` and `//`."""
-    if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
-        raise Invalid(f"{what} must be a path, not {path!r}")
-    return os.fsdecode(path)
+keeps_every_step: ContextVar[Path | None] = ContextVar("keeps_every_step", default=None)
+"""The root that `stepkeep.testing.check_resume` compares step by step, whatever the job's
+`keep_every` says."""
 
 
-def mirror_of(mirror: Any) -> str | None:
+def _mirror(mirror: Any) -> str | None:
     if isinstance(mirror, os.PathLike):
         text = os.fsdecode(mirror)
         # A `Path` drops the `./` that marks a folder, and one slash of a URL, which stays refused.
@@ -30,18 +27,14 @@ def mirror_of(mirror: Any) -> str | None:
     return mirror
 
 
-def of_type(what: str, value: Any, kind: type) -> Any:
-    if not isinstance(value, kind):
-        raise Invalid(f"{what} must be a {kind.__name__}, not {value!r}")
-    return value
-
-
 def settings(root: str, **keywords: Any) -> _native.Settings:
+    if Path(root).absolute() == keeps_every_step.get():
+        keywords["keep_every"] = 1
     for name in ("resume", "device_check", "on_commit_error"):
         of_type(name, keywords[name], str)
     for name in ("background", "check_finite", "watch"):
         of_type(name, keywords[name], bool)
-    keywords["mirror"] = mirror_of(keywords["mirror"])
+    keywords["mirror"] = _mirror(keywords["mirror"])
     keywords["interval"] = _interval(keywords["interval"])
     if not isinstance(keywords["staging_bytes"], str | None):
         keywords["staging_bytes"] = str(whole_number("staging_bytes", keywords["staging_bytes"]))
@@ -84,15 +77,6 @@ def _deadline(deadline: Any) -> str:
     if deadline is None or isinstance(deadline, str):
         return "none" if deadline is None else deadline
     return f"{round(duration_of('deadline', deadline).total_seconds() * 1000)}ms"
-
-
-def duration_of(what: str, duration: Any) -> timedelta:
-    if isinstance(duration, str):
-        duration = _native.parse_duration(duration)
-    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e9:
-        raise Invalid(f'{what} must be seconds, a timedelta or text like "10m", not {duration!r}')
-    return timedelta(seconds=seconds)
 
 
 def _several(items: object) -> list[object]:

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable
 
+from .._arguments import whole_number
 from .._errors import Invalid
-from .._steps import whole_number
 from .._tracking import ChangeStore
-from .containers import Use
+from .containers import StepActivity
 
 
 class Tracker:
     """Loads the finished steps into a model, and is told where the next step will write."""
 
-    def __init__(self, store: ChangeStore, use: Use) -> None:
-        self._store, self._use = store, use
+    def __init__(self, store: ChangeStore, activity: StepActivity) -> None:
+        self._store, self._activity = store, activity
 
     def load(self, count: int | None = None) -> None:
         """Loads the finished steps that the model lacks: all, or those among the first `count`.
@@ -29,5 +29,5 @@ class Tracker:
         """
         if isinstance(names, str):
             raise Invalid(f"compare takes several names, such as [{names!r}]")
-        self._use.note()
+        self._activity.note()
         self._store.compare(names)

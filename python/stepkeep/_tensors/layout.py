@@ -53,6 +53,11 @@ def order_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
     return sorted(range(len(shape)), key=lambda d: (-abs(strides[d]), shape[d] == 1))
 
 
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """How many elements lie from the first to the last."""
+    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
+
+
 def inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 

@@ -9,7 +9,7 @@ from typing import Any
 from .._errors import Error
 from .._key_path import KeyPath, refuse, type_name
 from .._native import RawTensor
-from .layout import Found, View, dense_strides, order_of
+from .layout import Found, View, dense_strides, order_of, span
 
 _DTYPES = {
     "bool": "BOOL",
@@ -122,9 +122,9 @@ def plain(tensor: Any) -> RawTensor | None:
     return RawTensor.at(dtype, tensor.shape, address, tensor.nbytes, tensor.detach())
 
 
-def is_truncated(tensor: Any, span: int) -> bool:
+def is_truncated(tensor: Any, size: int) -> bool:
     """Whether its storage was released or shrunk, as offloaders do, so that reading would crash."""
-    end = tensor.storage_offset() * tensor.itemsize + span
+    end = tensor.storage_offset() * tensor.itemsize + size
     return bool(end > tensor.untyped_storage().nbytes())
 
 
@@ -145,8 +145,9 @@ def find(tensor: Any, where: KeyPath) -> Found:
     dtype, shape = signature(tensor)
     if dtype not in _NAMES or (dtype == "F4" and not (shape and tensor.is_contiguous())):
         raise refuse(where, f"is a {tensor.dtype} tensor, which cannot be stored as it is")
-    last = sum((n - 1) * stride for n, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    if tensor.numel() and is_truncated(tensor, (last + 1) * tensor.itemsize):
+    if tensor.numel() and is_truncated(
+        tensor, span(tensor.shape, tensor.stride()) * tensor.itemsize
+    ):
         raise refuse(where, "is a tensor whose storage was released or shrunk")
     tensor = tensor.detach().resolve_conj().resolve_neg()
     size, device = tensor.element_size(), str(tensor.device)

@@ -11,12 +11,11 @@ from typing import Any
 
 from .._errors import Invalid
 from .._key_path import KeyPath, check_text, refuse, type_name
+from .._native import MAX_IDENTITY_BYTES
 from .._tensors import numpy_backend, torch_backend
 from .encode import fits
 from .traversal import Traversal
 
-_MAX_BYTES = 16 << 20
-"""The library's limit on a whole identity, in which a value takes at least a byte."""
 _GROUP = "stepkeep_group"
 """Where the library records a rank's place, which `load(root).identity` therefore has."""
 
@@ -35,7 +34,8 @@ def encode_identity(identity: object) -> dict[str, object]:
 
 class _Encoder:
     def __init__(self) -> None:
-        self._traversal = Traversal(1, _MAX_BYTES)
+        # A value takes at least a byte of the library's limit.
+        self._traversal = Traversal(1, MAX_IDENTITY_BYTES)
 
     def encode(self, value: Any, where: KeyPath, depth: int) -> object:
         if type(value) is str:

@@ -3,19 +3,27 @@
 from itertools import accumulate, count
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ... import _native
 from ..._tensors import torch_backend
 from ..model.slots import holds_tensors, is_cache
 from ..model.tree import Node, traits
+from .fingerprints import Fingerprint
+from .metadata import ModuleInfo, SlotInfo
 
-if TYPE_CHECKING:
-    from .scan import Scan
+
+class Results(Protocol):
+    """The parts of a `Scan` that are carried over."""
+
+    modules: dict[str, ModuleInfo]
+    infos: dict[str, SlotInfo]
+    fingerprints: dict[str, Fingerprint]
+    whole_up_to: int
 
 
 class UnchangedSubtrees:
-    def __init__(self, model: Any, previous: "Scan | None") -> None:
+    def __init__(self, model: Any, previous: Results | None) -> None:
         torch = torch_backend.loaded()
         rules = SimpleNamespace(
             is_usual_module=_is_usual_module,
@@ -37,7 +45,7 @@ class UnchangedSubtrees:
         # An ancestor's hook may hold its tensors.
         return None if node.hook is not None else self._signatures.of(node.module)
 
-    def carry(self, node: Node, into: "Scan") -> bool:
+    def carry(self, node: Node, into: Results) -> bool:
         """If the subtree has not changed, copies all that was noted of it."""
         old, signature = self._previous, self.signature(node)
         if old is None or signature is None or node.path not in old.modules:

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from ..._tensors import torch_backend
+from ..._tensors.layout import span
 from ..model import tensors, tree
 from ..model.hooks import Hooks, hooks_of
 from ..model.offloaders import file_stamp
@@ -106,7 +107,7 @@ def slot_info(slot: Slot) -> SlotInfo:
     shape = None if tensor.is_nested else tensor.shape
     dtype, place = None if shape is None else tensor.dtype, offloaded_to or str(tensor.device)
     size = 0 if notes[:1] == [tensors.NO_DATA] else tensor.numel() * tensor.itemsize
-    extent = tensors.span(tensor.shape, strides) * tensor.itemsize if strides is not None else 0
+    extent = span(tensor.shape, strides) * tensor.itemsize if strides is not None else 0
     fields = " ".join(notes), strides, place, address, identity, stamp, size, extent
     return SlotInfo(slot.kind, dtype, shape, *fields, slot.registered().requires_grad)
 

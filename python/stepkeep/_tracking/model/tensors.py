@@ -1,9 +1,9 @@
 """What the store needs to know of any tensor: plain, meta, sharded or of a subclass."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from ..._tensors import torch_backend
+from ..._tensors.layout import span
 
 NO_DATA = "a meta tensor"
 """Also said of a lazy parameter, and of a tensor whose storage was released."""
@@ -48,11 +48,6 @@ def address(tensor: Any) -> int:
     # On some devices a storage's pointer is a handle, and says nothing of its extent.
     storage = tensor.untyped_storage().data_ptr()
     return int((storage << 64) + tensor.storage_offset() * tensor.itemsize)
-
-
-def span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """How many elements lie from the first to the last."""
-    return 0 if 0 in shape else 1 + sum((n - 1) * s for n, s in zip(shape, strides, strict=True))
 
 
 def parts(tensor: Any) -> list[Any]:

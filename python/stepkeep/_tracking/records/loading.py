@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._errors import Error, Mismatch
 from ..._tensors import torch_backend
-from ..._tensors.layout import dense_strides
+from ..._tensors.layout import dense_strides, span
 from ..detection import fingerprints
 from ..detection.fingerprints import Fingerprint
 from ..detection.metadata import slot_info
@@ -179,7 +179,7 @@ class Loader:
             if entry.strides is None or is_as_read:
                 return {p: v if v.device == device else v.to(device) for p, v in values.items()}
             size = max(
-                e.offset + tensors.span(values[p].shape, e.strides or ()) * values[p].itemsize
+                e.offset + span(values[p].shape, e.strides or ()) * values[p].itemsize
                 for p, e in group.items()
             )
             storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
