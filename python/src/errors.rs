@@ -1,4 +1,4 @@
-//! The library's errors as the package's exceptions.
+//! Turns the library's errors into the package's exceptions.
 
 use pyo3::prelude::*;
 use stepkeep::Error;

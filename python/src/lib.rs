@@ -1,4 +1,4 @@
-//! `stepkeep._native`: the library's calls, for the Python package to dress.
+//! `stepkeep._native`: the library's calls, which the Python package wraps.
 //!
 //! It deals in plain Python values and raw tensors, and knows nothing of NumPy or torch.
 

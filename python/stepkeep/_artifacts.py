@@ -15,7 +15,8 @@ PRIVATE = "__stepkeep__/"
 """Starts the name of an artifact that the package keeps for itself."""
 
 _folders: dict[Path, _native.Stored] = {}
-"""One handle for each folder of paths given out: a reader's goes with its last handle."""
+"""Keeps one handle for each folder that `Stored.path` has used. A reader removes its scratch
+folder when its last handle is dropped."""
 atexit.register(_folders.clear)
 
 
@@ -35,7 +36,11 @@ class Frozen:
 
 
 class Stored:
-    """An artifact that the run has taken. It works after the run has closed, too."""
+    """An artifact that the run has taken. It works after the run has closed, too.
+
+    Reading it raises `Corrupt` if the bytes fail their check, and `NotFound` if the root no longer
+    holds them.
+    """
 
     __slots__ = ("_handle",)
 
@@ -105,7 +110,7 @@ def check(name: object, value: object) -> None:
 
 
 def to_native(name: str, value: Artifact) -> _native.Artifact:
-    """It shares the caller's memory where it can, once no accelerator is writing to that."""
+    """Converts an artifact, without a copy where it can. It first waits for accelerators."""
     check(name, value)
     if isinstance(value, Stored):
         return _native.Artifact.of_stored(value._handle)

@@ -1,4 +1,4 @@
-"""The exceptions, and the one warning."""
+"""The package's exceptions and its warning."""
 
 import sys
 import warnings

@@ -1,4 +1,4 @@
-"""What a run reports, on the `stepkeep` logger."""
+"""Sends a run's events to the `stepkeep` logger and to `on_event`."""
 
 import contextvars
 import json

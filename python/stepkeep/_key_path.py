@@ -1,4 +1,4 @@
-"""Where in a state or an identity a value lies, for messages."""
+"""Key paths, which tell an error's reader where in a state or an identity a value lies."""
 
 import json
 from typing import TypeAlias
@@ -10,11 +10,11 @@ from ._native import MAX_NAME_BYTES
 KeyPath: TypeAlias = "str | tuple[KeyPath, object]"
 
 A_KEY = object()
-"""Stands for the key in the place of a value that is itself a key."""
+"""The last part of a key path that leads to a dict's key, and not to its value."""
 
 
 def describe(where: KeyPath) -> str:
-    """For example `state["cache"][3]`."""
+    """Writes a key path as text, such as `state["cache"][3]`."""
     if isinstance(where, str):
         return where
     parent, key = where
@@ -25,7 +25,7 @@ def describe(where: KeyPath) -> str:
 
 
 def refuse(where: KeyPath, why: str) -> Invalid:
-    """`why` reads after the place."""
+    """The error for a value that is refused. `why` completes the sentence: "is a meta tensor"."""
     return Invalid(f"{describe(where)} {why}")
 
 
@@ -43,7 +43,7 @@ def check_text(text: str, where: KeyPath) -> str:
 
 
 def check_name(name: str, what: str) -> None:
-    """`what` reads like "an artifact's name"."""
+    """Refuses a name that is too long. `what` is a phrase such as "an artifact's name"."""
     if (size := len(check_text(name, what).encode())) > MAX_NAME_BYTES:
         why = f"has {size} bytes, above the limit of {MAX_NAME_BYTES}"
         raise refuse(what, f"{why}: {name[:40]!r}…")

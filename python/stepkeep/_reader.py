@@ -1,4 +1,4 @@
-"""Reading without a run."""
+"""Reading a checkpoint without a run, and fingerprinting inputs."""
 
 import os
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ class Snapshot:
 
     @property
     def state(self) -> Any:
-        """The continuation. A value whose type is not registered raises where it is used."""
+        """The saved `run.state`. A value whose type is not registered raises where it is used."""
         may_gain = self._decoder.missing and self._decoded_with != registry.by_name
         if self._decoded_with is None or may_gain:
             self._decoder.missing.clear()
@@ -51,6 +51,10 @@ def load(root: str | os.PathLike[str], device: object = "cpu") -> Snapshot:
     """Verifies and reads the newest whole generation. It works on a live run, and writes nothing.
 
     The state's torch tensors go to `device`, or with `None` to where they were.
+
+    Raises:
+        NotFound: There is no checkpoint.
+        Corrupt: No generation passes its checks.
     """
     return Snapshot(_native.load(path_of("root", root)), device)
 
@@ -59,5 +63,8 @@ def fingerprint(path: str | os.PathLike[str]) -> str:
     """The digest of a file or a folder, for an identity.
 
     Links are followed. Times, modes and names that begin with a dot do not count.
+
+    Raises:
+        StorageError: The path cannot be read.
     """
     return _native.fingerprint(path_of("path", path))

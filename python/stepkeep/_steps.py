@@ -71,7 +71,7 @@ Steps: TypeAlias = SupportsIndex | Iterable[str | Step]
 
 
 def plan_of(steps: Steps) -> list[Row]:
-    """The rows of a plan. One above the limit is let through, for the library to refuse."""
+    """Lists a plan's steps. It stops one past the limit, and the library refuses that."""
     if isinstance(steps, str | bytes | set | frozenset):
         kind = type(steps).__name__
         raise Invalid(f"steps must be a count, or names or Steps in a fixed order, not a {kind}")

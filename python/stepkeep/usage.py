@@ -55,7 +55,7 @@ class Reading:
 
 @dataclass(frozen=True, kw_only=True)
 class Percentiles:
-    """By nearest rank, so each is one of the values."""
+    """Percentiles by nearest rank, so each is a measured value."""
 
     p50: float
     p90: float
@@ -65,7 +65,7 @@ class Percentiles:
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """What a window's readings come to. `str` gives one line."""
+    """Statistics of a window's readings. `str` gives one line."""
 
     readings: int
     seconds: float
@@ -152,7 +152,7 @@ class Sampler:
 
     @property
     def interval(self) -> float:
-        """The seconds between readings that are in force."""
+        """The current number of seconds between readings."""
         return self._native.interval
 
     def set_busy(self, busy: bool) -> None:
@@ -178,7 +178,7 @@ class Sampler:
         return _reading(json.loads(self._native.now()))
 
     def history(self, points: int = 600) -> list[Reading]:
-        """The last five minutes, thinned to `points` so that old ones stay put as new ones come."""
+        """Up to `points` readings of the last five minutes. New ones do not shift old ones."""
         text = self._native.history(whole_number("points", points))
         return [_reading(fields) for fields in json.loads(text)]
 

@@ -28,12 +28,12 @@ from ._errors import Fenced, NotFound
 __all__ = ["Board", "DeviceLock", "Report", "SharedDevice", "Watchdog", "Worker"]
 
 _WAIT = timedelta(milliseconds=50)
-"""The longest wait between two looks at Ctrl-C."""
+"""The longest wait between two checks for Ctrl-C."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Report:
-    """One worker at one instant. Of one with no slot, only `job` and `job_s` are known."""
+    """One worker at one instant. If it has no slot, only `job` and `job_s` are known."""
 
     health: Literal["idle", "working", "slow", "stalled", "dead"]
     slot: int | None
@@ -54,7 +54,7 @@ class SharedDevice:
 
 
 class DeviceLock:
-    """A turn on a device. Leaving `with` releases it, and raises `Fenced` if it was lost."""
+    """Exclusive use of a device. Leaving `with` releases it, and raises `Fenced` if it was lost."""
 
     def __init__(self, native: _native.DeviceLock) -> None:
         self._native, self._released = native, False
@@ -66,11 +66,11 @@ class DeviceLock:
 
     @property
     def is_held(self) -> bool:
-        """A holder that was paused, and taken for dead, has lost it."""
+        """False once released, or if the holder was paused for so long that it seemed dead."""
         return self._native.is_held
 
     def release(self) -> bool:
-        """Returns whether it was held to the end."""
+        """Releases the lock, and returns whether it was held until now."""
         self._released = True
         return self._native.release()
 
@@ -107,7 +107,7 @@ class Worker:
 
     @contextmanager
     def job(self, job: int) -> Iterator[Self]:
-        """`start_job`, and `clear` at the end of the block."""
+        """Calls `start_job`, and then `clear` at the end of the block."""
         self.start_job(job)
         try:
             yield self
@@ -115,7 +115,7 @@ class Worker:
             self.clear()
 
     def set_phase(self, phase: str) -> None:
-        """Enters a phase, which is progress. A name that the board cannot take is `running`."""
+        """Enters a phase, which counts as progress. A name that does not fit becomes `running`."""
         self._native.set_phase(of_type("a phase", phase, str))
 
     def tick(self) -> None:
@@ -150,7 +150,11 @@ class Board:
 
     @classmethod
     def attach(cls, name: str | None) -> Self:
-        """Opens the board of this name. With `None` there is no board, and all calls do nothing."""
+        """Opens the board of this name. With `None`, all calls on the result do nothing.
+
+        Raises:
+            NotFound: No open board has this name.
+        """
         name = None if name is None else of_type("name", name, str)
         return cls._of(_native.Board.attach(name or None))
 
@@ -209,7 +213,7 @@ class Board:
 
 
 def _find(name: str | None) -> Board:
-    """A task must not fail because the board that it was sent with has closed since."""
+    """Unpickles a board. If it has closed since, the task gets one that does nothing."""
     try:
         return Board.attach(name)
     except NotFound:
@@ -221,7 +225,7 @@ def _reports(text: str) -> list[Report]:
 
 
 class Watchdog:
-    """Frees the slots and locks of the dead, and logs each stall and death of a job.
+    """Frees the slots and locks of dead workers, and logs each stall and death of a job.
 
     `with` runs it on a native thread, and the callbacks are then called there.
 

@@ -9,7 +9,7 @@ use stepkeep::usage::{self, Summary};
 use crate::errors::Raise;
 use crate::runtime::blocking::lock;
 
-/// Only plain structs are given to it, and those always serialize.
+/// Serializes a plain struct, which cannot fail.
 pub(crate) fn json(value: &impl serde::Serialize) -> String {
     serde_json::to_string(value).unwrap_or_default()
 }

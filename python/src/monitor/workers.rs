@@ -188,7 +188,7 @@ impl Watchdog {
         self.0.start(interval).raise()
     }
 
-    /// The package keeps a running watchdog alive until it has called this.
+    /// Stops the thread. The package keeps a running watchdog alive until it has called this.
     fn stop(&self, py: Python) {
         // A callback may be waiting for the GIL.
         py.detach(|| self.0.stop());

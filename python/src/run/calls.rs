@@ -1,4 +1,4 @@
-//! The long calls of one run, and its end.
+//! Makes a run's blocking calls one at a time, and closes the run.
 //!
 //! A run is closed on a thread of its own, which first waits for the call in progress. So the root
 //! is freed whatever becomes of the Python thread that asked for it.
@@ -17,7 +17,7 @@ use crate::runtime::blocking::{Caller, POLL, interruptible, lock};
 use crate::runtime::interpreter;
 use crate::values::memory;
 
-/// How long a run gets to close where the wait might never end, before it is left to do so alone.
+/// How long an interrupt or a finalizer waits for the run to close. It then closes unattended.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// Lends a run's `T` to one call at a time. The default `T` is that of a closed run.
@@ -154,12 +154,12 @@ impl<T: Default + Send + 'static> Calls<T> {
         self.closing.load(Ordering::SeqCst)
     }
 
-    /// A forked child has nothing to close.
+    /// Whether the root is free. In a forked child it is true, since that has nothing to close.
     pub(crate) fn is_closed(&self) -> bool {
         self.is_forked() || *lock(&self.shared.closed.0)
     }
 
-    /// Returns whether this call was the one to begin.
+    /// Starts the closing thread. Returns whether this call was the first to do so.
     fn begin_closing(&self, py: Python) -> bool {
         if self.is_forked() || self.closing.swap(true, Ordering::SeqCst) {
             return false;
@@ -172,7 +172,7 @@ impl<T: Default + Send + 'static> Calls<T> {
         true
     }
 
-    /// Returns whether the run has closed.
+    /// Waits up to `most`, and returns whether the run has closed.
     fn wait(&self, py: Python, most: Duration) -> bool {
         let (closed, changed) = &self.shared.closed;
         if !self.is_closed() {

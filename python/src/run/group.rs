@@ -1,4 +1,4 @@
-//! The package's `Group`, as the library's.
+//! Implements the library's `Group` by calling the package's.
 
 use std::sync::Arc;
 

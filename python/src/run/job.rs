@@ -1,4 +1,4 @@
-//! The package's `Job` protocol, as an adapter.
+//! Implements `Adapter` by calling the package's `Job`.
 
 use std::sync::Arc;
 

@@ -1,4 +1,4 @@
-//! A run's keywords, as the library's settings.
+//! Turns a run's keywords into the library's `Config`.
 
 use std::path::PathBuf;
 use std::time::Duration;

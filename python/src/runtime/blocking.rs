@@ -1,4 +1,4 @@
-//! Long calls, without the GIL and without deafness to Ctrl-C.
+//! Runs a blocking call without the GIL, so that Ctrl-C still works.
 //!
 //! Python handles signals only on its main thread, between bytecodes. So the library's call runs
 //! on a thread of its own, while the calling thread polls for signals and runs the callbacks.
@@ -20,7 +20,7 @@ pub(crate) const POLL: Duration = Duration::from_millis(20);
 
 type Callback = Box<dyn FnOnce(Python) + Send>;
 
-/// The way back to the Python thread that is waiting for the current call.
+/// A channel to the Python thread that is waiting for the current call.
 #[derive(Clone, Default)]
 pub(crate) struct Caller {
     callbacks: Arc<Mutex<Option<Sender<Option<Callback>>>>>,

@@ -41,7 +41,7 @@ pub(crate) fn positions(step: usize) -> Vec<usize> {
     (0..SAMPLES).map(|index| position(index, step)).collect()
 }
 
-/// Equal distances would meet only a few columns of a matrix whose width divides them.
+/// The position of a scattered element. Equal distances could meet only a few columns of a matrix.
 fn position(index: usize, step: usize) -> usize {
     let fraction = (index as u64).pow(2).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     index * step + ((u128::from(fraction) * step as u128) >> 64) as usize

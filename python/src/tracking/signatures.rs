@@ -100,7 +100,7 @@ struct Found<'py> {
     interruption: Option<PyErr>,
 }
 
-/// The error is for what is unusual, and holds the exception if one showed that.
+/// `Err` means that a module or a tensor is unusual. It holds the exception, if one was raised.
 type Usual<T> = Result<T, Option<PyErr>>;
 
 struct Visitor<'a, 'py> {
@@ -168,7 +168,7 @@ impl<'py> Visitor<'_, 'py> {
         })
     }
 
-    /// `owner` is given for buffers, since it says which of them are persistent.
+    /// Hashes parameters or buffers. `owner` is given for buffers, and says which persist.
     fn tensors(
         &mut self,
         container: Bound<'py, PyAny>,
@@ -220,7 +220,7 @@ impl<'py> Visitor<'_, 'py> {
         Ok(())
     }
 
-    /// Usual is a plain, row-major tensor in the host's memory.
+    /// Hashes a tensor's metadata. Only a plain, row-major tensor in host memory is usual.
     fn tensor(&mut self, tensor: Bound<'py, PyAny>, hasher: &mut DefaultHasher) -> Usual<()> {
         let (py, class) = (tensor.py(), tensor.get_type());
         let get = |name| tensor.getattr(name);
@@ -295,7 +295,7 @@ fn ask(
     (answer > 0).then_some(answer).ok_or(None)
 }
 
-/// Any other mapping is copied: an `OrderedDict` keeps its order apart from the dict that it is.
+/// A mapping as a dict. Any but a plain dict is copied: an `OrderedDict` has its own order.
 fn dict(value: Bound<'_, PyAny>) -> PyResult<Bound<'_, PyDict>> {
     match value.cast_into_exact() {
         Ok(dict) => Ok(dict),

@@ -149,7 +149,7 @@ class Artifacts(MutableMapping[str, Any]):
             )
 
     def hand_over(self, cursor: int) -> list[tuple[str, _native.Artifact | None]]:
-        """The changes since the last call. After an error they are all still here."""
+        """Takes the changes since the last call. If it raises, it has taken none."""
         with self._lock:
             changes: list[tuple[str, _native.Artifact | None]]
             changes = [(name, None) for name in self._removed]

@@ -23,7 +23,7 @@ class Deferred:
         self._futures.append(future)
 
     def poll(self) -> None:
-        """Lets go of work that has ended, and raises if that failed. It waits only then."""
+        """Drops finished work. If any has failed, waits for the rest and raises its error."""
         while self._futures and getattr(self._futures[0], "done", bool)():
             try:
                 self._futures[0].result()

@@ -22,7 +22,7 @@ _LENGTH = 8
 _GREETING = b"stepkeep/"
 _OUT_OF_STEP = "the ranks did not all make the same collective calls"
 _SLOW_S = 0.2
-"""How long a rank waits before it says so, and between two looks for a rank that has left."""
+"""How long a rank waits before it announces that, and between checks for a rank that has left."""
 
 
 class Group:
@@ -44,7 +44,7 @@ class Group:
         self._has_cpu = any(backend.startswith("cpu:") for backend in backends)
 
     def rendezvous(self) -> None:
-        """Agrees on names in the store, which may outlive an attempt."""
+        """Agrees on a new prefix for keys in the store, which may hold an earlier attempt's."""
         own = _GREETING + uuid.uuid4().hex.encode()
         if not self._has_cpu:
             self._collective(lambda: self._rendezvous_in_store(own.decode()))
@@ -76,7 +76,7 @@ class Group:
         return self._group
 
     def end_together(self) -> None:
-        """All ranks have ended the run together."""
+        """Notes that all ranks ended the run together, so `leave` has nothing to announce."""
         self._has_ended = True
 
     def leave(self, cursor: int, error: BaseException | None) -> None:
@@ -150,7 +150,7 @@ class Group:
         return messages
 
     def _timeout(self) -> float:
-        """The group's, which torch keeps with its backend."""
+        """The group's timeout in seconds, which torch keeps with its backend."""
         backend = self._group._get_backend(self._group._device_types[0])
         return float(backend.options._timeout.total_seconds())
 

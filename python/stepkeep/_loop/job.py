@@ -1,4 +1,4 @@
-"""What the native engine calls back, as far as a plain loop and an adapter share it."""
+"""The base class of the jobs that the native engine calls to save and restore."""
 
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -16,7 +16,7 @@ Handles: TypeAlias = list[tuple[str, _native.Stored]]
 Changes: TypeAlias = list[tuple[str, _native.Artifact | None]]
 
 _OURS = "__stepkeep__"
-"""The key beside the caller's own under which a state holds what the package adds."""
+"""The key under which the package adds its own entries to the caller's state."""
 
 
 def split(tree: Any) -> tuple[Any, dict[str, Any]]:
@@ -28,7 +28,7 @@ def split(tree: Any) -> tuple[Any, dict[str, Any]]:
 
 
 class Job:
-    """What both kinds share: deferred work and the random generators."""
+    """Waits for deferred work, encodes the state, and saves the global random generators."""
 
     def __init__(self, rng: bool) -> None:
         self.deferred = Deferred()

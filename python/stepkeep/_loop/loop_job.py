@@ -31,7 +31,7 @@ class LoopJob(Job):
 
     @property
     def format_version(self) -> int:
-        """The oldest format whose readers would resume this job rightly."""
+        """The oldest format version whose readers can resume this job."""
         return 2 if self._store is not None and self._store.is_described else 1
 
     def track(
@@ -75,7 +75,7 @@ class LoopJob(Job):
             store.absorb_set_up()
 
     def track_changes(self, model: object, replicas: object) -> ChangeStore:
-        """It looks at the model now. `resume_changes` must follow, once the run has its steps."""
+        """Scans the model now. Call `resume_changes` once the run has its steps."""
         self._check_untracked()
         engine = self._attempt.engine
         self._store = ChangeStore(model, engine.scratch, lambda: engine.tick(None), replicas)
@@ -138,7 +138,7 @@ class LoopJob(Job):
         return self.artifacts.hand_over(cursor) + private
 
     def _check_state_once(self) -> None:
-        """So that a state that cannot be saved fails now, and not at a commit many steps later."""
+        """Refuses an unsavable state at the first boundary, and not at a later commit."""
         if not self._state_is_checked:
             try:
                 self.check_state(self.state.copy())

@@ -1,4 +1,4 @@
-"""One attempt at a job."""
+"""`Run`: the loop that a program enters and iterates."""
 
 import os
 import weakref
@@ -63,6 +63,11 @@ class Run:
         rng: Whether the global generators of `random`, NumPy and torch are saved.
         progress: Whether to show a bar, if standard error is a terminal.
         on_event: Called with each `Event`, from any thread. It must not call the run back.
+
+    Raises:
+        Invalid: A keyword is not accepted.
+        Busy: On entering: another writer holds the root.
+        Error: On entering, as for `start`. While iterating, as for `boundary`.
     """
 
     def __init__(
@@ -165,7 +170,7 @@ class Run:
             self._close(error)
 
     def __iter__(self) -> Iterator[Step]:
-        """The steps that are still to do. The end of the loop's body is the step's boundary."""
+        """Yields the steps that are left. The end of the loop's body is the step's boundary."""
         if self._iterated:
             raise Invalid("a Run is iterated once; make a new one to resume")
         plan = self._running()
@@ -200,6 +205,14 @@ class Run:
 
         Call it just before the first step, since it restores the random generators. If the
         steps were given to `Run`, call it with no arguments.
+
+        Raises:
+            Mismatch: The root holds another job.
+            Corrupt: No stored generation passes its checks.
+            NotFound: `resume` is `"required"`, and there is no checkpoint.
+            Exists: `resume` is `"never"`, and there is one.
+            StorageError: The root or the mirror cannot be read.
+            RankFailed: Another rank could not start.
         """
         self._entered()
         if self._plan is None and steps is not None:
@@ -237,6 +250,10 @@ class Run:
 
         Raises:
             Stopped: A stop was requested, and this step is durable.
+            Invalid: Another step is due, or the state or an artifact cannot be saved.
+            StorageError: The commit failed, for example on a full disk.
+            Fenced: Another writer has taken the root over.
+            RankFailed: Another rank failed or left.
         """
         plan, cursor = self._running(), self.cursor
         due = Step(*plan[cursor]) if cursor < len(plan) else None
@@ -260,7 +277,12 @@ class Run:
             self.finish()
 
     def finish(self) -> None:
-        """Waits for the last commit and frees the root. The last boundary does this itself."""
+        """Waits for the last commit and frees the root. The last boundary does this itself.
+
+        Raises:
+            Stopped: The last boundary took a stop.
+            Error: The last commit failed, as for `boundary`.
+        """
         if self._attempt.has_ended():
             return
         steps = len(self._running())
@@ -315,7 +337,7 @@ class Run:
 
     @property
     def state(self) -> dict[Any, Any]:
-        """The continuation: all that steps change and later steps need."""
+        """A dict for all that steps change and later steps need. Each commit saves it."""
         job = self._loop("state")
         job.note_activity()
         return job.state
@@ -356,6 +378,10 @@ class Run:
             strict: Makes each warning of `track` an error.
             works_ahead: Whether workers change the modules of later steps while earlier steps run.
                 Such a change is then saved only with its own step.
+
+        Raises:
+            Invalid: A step names no submodule, or a step has run already.
+            Mismatch: The model cannot take what the finished steps saved.
         """
         track = self._loop("track").track
         if works_ahead is not None:
@@ -372,6 +398,10 @@ class Run:
         Args:
             replicated: Says that every rank of the group has the same model at each boundary.
                 Rank 0 then stores it, and sends it to the others on a resume.
+
+        Raises:
+            Invalid: A step has run already, or `replicated` lacks a group that works on the CPU.
+            Mismatch: This is not the model that the job began with.
         """
         job, replicas = self._loop("track_changes"), None
         if of_type("replicated", replicated, bool):
@@ -394,7 +424,7 @@ class Run:
         self._job.note_activity()
 
     def tick(self, phase: str | None = None) -> None:
-        """Says that a long step is advancing, and perhaps what it does now. Any thread may."""
+        """Reports progress inside a long step, with an optional phase. Any thread may call it."""
         self._entered().tick(None if phase is None else str(phase))
 
     @property
@@ -413,6 +443,7 @@ class Run:
 
     @property
     def stop_requested(self) -> bool:
+        """Whether a signal or `request_stop` has asked for a stop."""
         return self._entered().stop_requested
 
     def request_commit(self) -> None:
@@ -420,7 +451,7 @@ class Run:
         self._entered().request_commit()
 
     def flush(self) -> None:
-        """Waits for the commit in flight, and raises its error."""
+        """Waits for the commit in flight. If that failed, it raises as `boundary` does."""
         if self._attempt.is_running:
             self._entered().flush()
 

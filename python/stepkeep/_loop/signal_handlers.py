@@ -29,8 +29,11 @@ def _one(name: str | int) -> signal.Signals:
 
 
 class Handler:
-    """One run's handler for one signal. Those of runs that overlap form a chain, in which one
-    whose run has ended stands for the handler before it."""
+    """One run's handler for one signal.
+
+    The handlers of overlapping runs form a chain. One whose run has ended only passes the signal
+    on to the handler before it.
+    """
 
     def __init__(self, number: signal.Signals, stop: Callable[[], None]) -> None:
         if not _on_main_thread():
@@ -65,7 +68,7 @@ class Handler:
             raise KeyboardInterrupt
 
     def _live_stop(self) -> Callable[[], None] | None:
-        """A forked child has no run to stop."""
+        """The function that stops the run. None after its end, and in a forked child."""
         return self._stop if self._pid == os.getpid() else None
 
 
@@ -82,7 +85,7 @@ def remove(handlers: list[Handler]) -> None:
 
 
 def _put_back(*numbers: int) -> None:
-    """A handler that the program installed over ours is its latest wish, and stays."""
+    """Restores the earlier handlers, unless the program has installed another over ours."""
     for number in numbers:
         while isinstance(top := signal.getsignal(number), Handler) and top._live_stop() is None:
             signal.signal(number, top._previous)

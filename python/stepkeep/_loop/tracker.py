@@ -19,6 +19,10 @@ class Tracker:
 
         A tensor that a later finished step changed again is left for that step. What the program
         changed before its first call is not saved, since every attempt does that again.
+
+        Raises:
+            Invalid: The run has no steps yet.
+            Mismatch: The model cannot take what the steps saved.
         """
         self._store.load(None if count is None else whole_number("count", count))
 
@@ -26,6 +30,9 @@ class Tracker:
         """Names modules that the next step may change. Every byte of them is then compared.
 
         Call it before the step's work. A module counts without its children.
+
+        Raises:
+            Invalid: A name is no submodule, or finished steps are not loaded yet.
         """
         if isinstance(names, str):
             raise Invalid(f"compare takes several names, such as [{names!r}]")

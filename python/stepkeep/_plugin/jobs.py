@@ -71,7 +71,7 @@ class Jobs:
             _awaiting_job.add(self._root)
 
     def refuse_unknown(self, things: Iterable[str]) -> None:
-        """Each of `things` names what the job uses, such as "the modifier REAPModifier"."""
+        """Refuses a job that uses any of `things`, such as "the modifier REAPModifier"."""
         if (named := list(dict.fromkeys(things))) and not self._allows_unknown:
             raise stepkeep.Invalid(
                 f"stepkeep does not know all the state of {', '.join(named)}, so a resume might "

@@ -5,13 +5,13 @@ import random
 
 
 def torch_seed() -> int | None:
-    """One that torch drew itself has 64 random bits."""
+    """The script's seed for torch, or None. A seed that torch drew itself has 64 random bits."""
     seed: int = importlib.import_module("torch").initial_seed()
     return seed if seed < 2**32 else None
 
 
 def seeds() -> dict[str, int]:
-    """`random` and NumPy keep no seed, but their states show it until the first draw."""
+    """The seeds by library. The states of `random` and NumPy show theirs until the first draw."""
     found = {"random": _random_seed(), "numpy": _numpy_seed(), "torch": torch_seed()}
     return {name: seed for name, seed in found.items() if seed is not None}
 

@@ -10,7 +10,7 @@ from .._native import RawTensor
 
 
 class View(NamedTuple):
-    """Which memory an array shows. Two arrays with equal views are one."""
+    """The memory that an array covers. Arrays with equal views are stored as one."""
 
     device: str
     address: int
@@ -42,7 +42,7 @@ class Found(NamedTuple):
 
     view: View
     raw: Callable[[], RawTensor]
-    """It may copy, so it is called once for each view."""
+    """Makes the raw tensor. That may copy, so it is called once for each view."""
 
 
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
@@ -63,7 +63,7 @@ def inverse(order: Sequence[int]) -> list[int]:
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> list[int]:
-    """In elements."""
+    """The strides, in elements, of a dense array whose dimensions lie in this order."""
     strides, stride = [0] * len(shape), 1
     for dimension in reversed(order):
         strides[dimension] = stride

@@ -64,7 +64,7 @@ def describe_dtype(dtype: Any, where: KeyPath) -> object:
 
 
 def find(array: Any, where: KeyPath) -> Found:
-    """An array that is not plain becomes bytes, with one more dimension."""
+    """Checks an array. If the format lacks its dtype, it becomes bytes in one more dimension."""
     numpy = loaded()
     if type(array) is not numpy.ndarray:
         raise refuse(where, f"is a {type_name(array)}; give its data as a plain array")

@@ -50,7 +50,7 @@ def require() -> Any:
 
 
 def uses_cuda() -> bool:
-    """Whether torch has initialised NVIDIA's driver. It goes by the same name for AMD's."""
+    """Whether torch has initialised NVIDIA's driver. `torch.cuda` also serves AMD's."""
     torch = loaded()
     return bool(torch and torch.cuda.is_initialized() and not torch.version.hip)
 
@@ -106,7 +106,7 @@ def order(tensor: Any) -> list[int]:
 
 
 def plain(tensor: Any) -> RawTensor | None:
-    """The usual tensor, which is contiguous and on the CPU, at a tenth of the cost of `find`."""
+    """Converts a contiguous CPU tensor at a tenth of the cost of `find`. None for any other."""
     torch = loaded()
     if torch is None or type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return None
@@ -135,6 +135,7 @@ def _plain_dtype(dtype: object) -> str | None:
 
 
 def find(tensor: Any, where: KeyPath) -> Found:
+    """Checks that a tensor can be stored, without reading it."""
     torch = loaded()
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise refuse(where, f"is a {type_name(tensor)}; give its data as a plain tensor")

@@ -1,11 +1,13 @@
-"""The module store: saves what each step changes in a torch model, and loads it again.
+"""`run.track`: saves what each step changes in a torch model, and loads it again.
 
-A *slot* is one thing that a module holds, such as `layers.3.norm.weight`. A *scan* notes every
-slot's layout and fingerprint, so two scans tell what a step changed. A step's *record* has the
-slots of its own module and the changed ones elsewhere. A resume loads each slot from the last
-record that has it. The *origin* is the first attempt's scan, by which another model is noticed.
+A *slot* is one thing that a module holds, such as `layers.3.norm.weight` (`model/`). A *scan* notes
+every slot's layout and fingerprint, so two scans tell what a step changed (`detection/`). A step's
+*record* has the slots of its own module and the changed ones elsewhere (`records/`). A resume loads
+each slot from the last record that has it. The *origin* is the first attempt's scan, with which a
+resume notices another model.
 
-A `ChangeStore` serves steps that have no module, whose records have only what changed.
+Start at `module_store.py`. `change_store.py` serves `run.track_changes`, whose steps have no module
+and whose records have only what changed.
 """
 
 from .change_store import ChangeStore

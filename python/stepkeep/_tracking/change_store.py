@@ -23,7 +23,7 @@ from .records.replicas import Broadcast
 from .records.saving import Saver
 
 _NO_MODULE = "<no module>"
-"""A record's path, within which nothing lies."""
+"""The module path of these records. It matches no module."""
 
 
 class ChangeStore(ModuleStore):
@@ -41,7 +41,7 @@ class ChangeStore(ModuleStore):
         """The finished steps that are not loaded yet. None until `resume`."""
         self._has_begun = False
         self._compared: dict[str, Fingerprint | None] = {}
-        """Of all the bytes before the step. None for a tensor that is saved in any case."""
+        """Fingerprints of every byte before the step. None for a tensor that is saved anyway."""
         self._changed: list[str] = []
 
     def state(self) -> dict[str, Any]:
@@ -72,7 +72,7 @@ class ChangeStore(ModuleStore):
             raise Invalid(f"the model lacks the finished step {missing!r}; call tracker.load()")
 
     def absorb_set_up(self) -> None:
-        """The caller loads, when the model is ready for that."""
+        """Does nothing, since the caller loads when its model is ready."""
 
     def load(self, count: int | None) -> None:
         """Loads the finished steps among the first `count`."""

@@ -1,4 +1,4 @@
-"""What `run.track` says when a resume may differ from a straight run."""
+"""The warnings and errors of `run.track`, for when a resume may differ from a straight run."""
 
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
@@ -12,7 +12,7 @@ _REBUILD = "run.track(model, rebuild=fn), where fn(step) does that again"
 
 
 class Diagnostics:
-    """Warns once of each kind of trouble, or with `strict` raises."""
+    """Warns once of each kind of problem. With `strict`, it raises instead."""
 
     def __init__(self, *, strict: bool) -> None:
         self.strict = strict

@@ -1,4 +1,4 @@
-"""One attempt's tracking of one model."""
+"""Saves each step's module during a run, and loads the finished steps on a resume."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -45,7 +45,7 @@ class ModuleStore:
         root: str = "",
         works_ahead: bool | None = False,
     ) -> None:
-        """`names` are the steps'. `rebuilds` says whether the caller can replace modules again."""
+        """`names` are the steps' names. `rebuilds` says whether the caller gave a `rebuild`."""
         if not callable(getattr(model, "get_submodule", None)):
             raise Invalid(f"track takes a torch.nn.Module, not a {type(model).__name__}")
         self._model, self._names, self._scratch, self._rebuilds = model, names, scratch, rebuilds
@@ -55,10 +55,10 @@ class ModuleStore:
         self._root, self._work_ahead = root, WorkAhead(works_ahead, self._diagnostics)
         self._first = self._latest = Scan(model)
         self._befores: list[Scan] = []
-        """What the step that is saved is compared with."""
+        """The scans that the step being saved is compared with."""
         self._next_befores: list[Scan] = []
         self._records: list[Record] = []
-        """Of the steps that earlier attempts finished."""
+        """The records of the steps that earlier attempts finished."""
         self._awaited_classes: dict[str, str | None] = {}
         self._set_up_classes: list[str] = []
         self._saved_position: int | None = None
@@ -165,7 +165,7 @@ class ModuleStore:
         return live
 
     def _undo_set_up(self, before: Scan, live: Scan) -> Scan:
-        """It ran before the finished steps too, so what they saved includes its work."""
+        """Reloads saved slots that the set-up changed: their saved values include its work."""
         changed = live.changed_since(before)
         own = [path for path in changed if path in self._holders and live.differs_at(path, before)]
         if own := [path for path in own if tree.is_within(path, self._holders[path].path)]:
@@ -189,7 +189,7 @@ class ModuleStore:
         return Scan(self._model, live)
 
     def save(self, position: int) -> Saved:
-        """It may be called again for the same step, after a commit that failed."""
+        """Makes the step's record. After a failed commit it may be called again for that step."""
         if position != self._saved_position:
             self._befores = self._next_befores
         record, after = self._record(position), Scan(self._model, self._latest)

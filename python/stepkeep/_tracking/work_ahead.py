@@ -33,12 +33,13 @@ _NO_WORKERS = (
 
 class WorkAhead:
     def __init__(self, is_declared: bool | None, diagnostics: Diagnostics) -> None:
-        """With None, it is assumed whenever other threads have run, and that is a warning."""
+        """`is_declared` is `works_ahead`. With None, it is assumed, with a warning, if other
+        threads have run."""
         self._is_declared, self._diagnostics = is_declared, diagnostics
         self._notes = deque([_worker_threads()], maxlen=3)
 
     def note_threads(self) -> list[str]:
-        """Returns those that have run since the last scan, which came before the last call."""
+        """Returns the names of the worker threads that may have run since the last scan."""
         self._notes.append(now := _worker_threads())
         seen = (thread for note in self._notes for thread in note)
         return sorted({t.name for t in seen if t not in now or now[t] != self._notes[0].get(t)})
@@ -73,7 +74,7 @@ def _worker_threads() -> dict[threading.Thread, object]:
 
 
 def _run_time(thread: threading.Thread) -> object:
-    """Equal at two calls only if the thread slept in between, as the pool of a library does."""
+    """The thread's scheduler counts. Two are equal only if it slept in between."""
     with suppress(OSError):
         counts = Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text().split()
         if counts != ["0", "0", "0"]:

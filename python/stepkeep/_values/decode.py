@@ -1,4 +1,4 @@
-"""A stored state, as the types that it was saved from."""
+"""Rebuilds a stored state with the types that it was saved from."""
 
 import importlib.util
 from collections import OrderedDict
@@ -19,12 +19,12 @@ Other: TypeAlias = Callable[[str, Any], object]
 def decode(
     tree: object, root: KeyPath, device: object = None, *, other: Other | None = None
 ) -> Any:
-    """Takes the tensors out of `tree`. torch's go to `device`, or else to where they were."""
+    """Decodes `tree`, emptying its raw tensors. torch tensors go to `device`, if one is given."""
     return Decoder(device, other=other).decode(tree, root)
 
 
 class Decoder:
-    """With `partial`, a value whose type cannot be built becomes a `Missing`."""
+    """Decodes one tree. With `partial`, a value that cannot be built becomes a `Missing`."""
 
     def __init__(
         self, device: object, *, other: Other | None = None, partial: bool = False
@@ -57,7 +57,7 @@ class Decoder:
         return entries
 
     def _once(self, raw: RawTensor, role: object, build: Callable[[], Any]) -> Any:
-        """What was one object is one object again."""
+        """Builds each tensor once, so that one which was shared is shared again."""
         if (id(raw), role) not in self._built:
             self._built[id(raw), role] = build()
         return self._built[id(raw), role]

@@ -25,7 +25,7 @@ class DecoderCheck:
 
 
 def _try(sample: Sample) -> bool:
-    """Returns whether there was room to try it."""
+    """Decodes a copy of the sample. Returns False if there is too little memory for that."""
     registered = registry.by_name[registry.by_type[type(sample.value)].name]
     if registered.only_assigns:
         try:

@@ -1,4 +1,4 @@
-"""A state, checked and reduced to the types that the native module takes."""
+"""Checks a state, and reduces it to the types that the native module takes."""
 
 import enum
 from collections import OrderedDict
@@ -31,7 +31,7 @@ class Sample(NamedTuple):
 
 
 def encode(value: object, root: KeyPath, *, other: Other | None = None, warns: bool = True) -> Any:
-    """Tensors in the result share the caller's memory where they can."""
+    """Encodes a value. Tensors in the result share the caller's memory where they can."""
     encoder = Encoder(other=other)
     tree = encoder.encode(value, root)
     if warns:
@@ -222,7 +222,7 @@ class Encoder:
         return self._tensors[found.view][0]
 
     def warn_of_overlap(self) -> None:
-        """Names one pair: a state that has any tends to have many."""
+        """Warns of the first pair of tensors that overlap. A state with one often has many."""
         furthest: dict[str, tuple[int, KeyPath]] = {}
         for view in sorted(self._tensors, key=View.extent):
             (start, end), where = view.extent(), self._tensors[view][1]

@@ -9,7 +9,7 @@ from .._tensors import numpy_backend, torch_backend
 
 
 def capture() -> dict[str, Any]:
-    """The states of those that the program has loaded."""
+    """The states of the generators whose libraries the program has imported."""
     states: dict[str, Any] = {"random": random.getstate()}
     if (numpy_random := sys.modules.get("numpy.random")) is not None:
         states["numpy"] = numpy_random.get_state(legacy=False)

@@ -6,11 +6,11 @@ from .._errors import Error
 
 
 class Unrestorable(Error):
-    """An error that already names its place."""
+    """An error that already names the value's key path."""
 
 
 class Missing:
-    """Any use of it raises the error that kept the value from being restored."""
+    """Stands in for a value. Any use raises the error that kept it from being restored."""
 
     __slots__ = ("_error",)
 

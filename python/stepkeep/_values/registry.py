@@ -38,6 +38,9 @@ def register(
     an instance into something that a state can hold, and `decode` turns that back. Dataclasses,
     named tuples and enums need neither. A run tries `decode` once, on a copy, so it must change
     nothing else. Returns `cls`.
+
+    Raises:
+        Invalid: The name is reserved or taken, or the class needs `encode` and `decode`.
     """
     if not (isinstance(cls, type) and isinstance(name, str) and name):
         raise Invalid("register takes a class, and then a name")

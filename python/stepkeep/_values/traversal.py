@@ -1,8 +1,8 @@
-"""The limits on a walk through a state or an identity: cycles, nesting and repeats.
+"""The limits on a traversal of a state or an identity: cycles, nesting and repeats.
 
 A stored tree has no references, so a container or a long text is stored again each time that it
-appears. Forty lists that each hold the one before twice would unfold into 2^40 values. The walk
-converts each object once and adds up what its repeats would take, so it refuses those at once.
+appears. Forty lists that each hold the one before twice would unfold into 2^40 values. Each object
+is converted once and the size of its repeats is added up, so such a value is refused at once.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _LONG = 256
 
 
 class Traversal:
-    """Without a limit it converts every appearance of an object afresh."""
+    """Converts each object once. With no limit on repeats, it converts each appearance anew."""
 
     def __init__(self, value_bytes: int, max_repeated_bytes: int | None) -> None:
         self._value_bytes, self._limit = value_bytes, max_repeated_bytes
@@ -26,7 +26,7 @@ class Traversal:
         self._at_end: list[Callable[[], None]] = []
         self._repeated = self._deepest = 0
         self.size = 0
-        """The bytes of all that was walked, unfolded, but for its tensors."""
+        """The bytes of all values so far, counting repeats and leaving out tensors."""
         self.data = 0
         """The bytes of its tensors, at each appearance. They are stored once, so have no limit."""
         self.made = 0

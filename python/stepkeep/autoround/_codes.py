@@ -26,7 +26,7 @@ def encode(layer: Any) -> Any:
 
 
 def decode_into(layer: Any, packed: Any) -> None:
-    """The layer must have its scales and zero points again."""
+    """Writes the weight from its codes. The scales and zero points must be loaded first."""
     torch = importlib.import_module("torch")
     for rows, scale, zero in _grid(torch, layer):
         piece, packed = packed[: len(rows)], packed[len(rows) :]

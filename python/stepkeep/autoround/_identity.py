@@ -69,7 +69,7 @@ def unknown(host: SimpleNamespace, compressor: Any) -> Iterator[str]:
 
 
 def identity_of(host: SimpleNamespace, compressor: Any, blocks: Sequence[str]) -> dict[str, Any]:
-    """All but the data, which is known only once auto-round has read it."""
+    """The identity without the data, which is known only once auto-round has read it."""
     model, calibration = compressor.model, compressor.calibration_context
     settings = {name: getattr(compressor, name) for name in _SETTINGS}
     settings |= {name: getattr(calibration, name) for name in ("batch_size", "nsamples", "seqlen")}
@@ -102,7 +102,7 @@ def identity_of(host: SimpleNamespace, compressor: Any, blocks: Sequence[str]) -
 
 
 def _formats(compressor: Any) -> list[Any]:
-    """None yet if the script calls `quantize` and saves later."""
+    """The export formats. There are none yet if the script calls `quantize` and saves later."""
     return compressor.formats if isinstance(compressor.formats, list) else []
 
 

@@ -92,7 +92,7 @@ class _Job:
         layer_names: Sequence[str] | None = None,
         **keywords: Any,
     ) -> Any:
-        """The data is whatever the model is called with, however the data set was given."""
+        """Digests each batch that the model is called with, and then starts the run."""
         batches: list[str] = []
         unreadable: list[str] = []
 

@@ -89,7 +89,7 @@ class Modules:
             yield from self._model.get_submodule(name).named_modules(prefix=name)
 
     def _mark(self, value: object) -> object:
-        """Weights are written through `.data`, so only their bytes show a change."""
+        """A tensor's digest, or any other value. Only its bytes show a write through `.data`."""
         return data_digest(value) if isinstance(value, self._host.torch.Tensor) else value
 
     def _is_rounded(self, name: str) -> bool:

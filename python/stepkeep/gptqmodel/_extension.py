@@ -91,7 +91,7 @@ class Extension:
         ]
 
     def _start(self, steps: list[stepkeep.Step], identity: dict[str, Any], model: Any) -> int:
-        """A root may spell the same job in another way. The run is then opened to allow that."""
+        """Starts the run. If the root only spells the same job differently, reopens it."""
         try:
             return self.run.start(steps, identity)
         except stepkeep.Mismatch as error:

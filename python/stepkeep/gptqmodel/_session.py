@@ -42,7 +42,7 @@ class Sessions:
         return Jobs(HOST, root, allow_unknown=True, mirror=self._keywords.get("mirror"))
 
     def wrap_quantize(self) -> Callable[..., Any]:
-        """`quantize` shuffles its rows before it opens a session, so the root is chosen here."""
+        """Wraps `quantize` to choose the root first: it shuffles rows before opening a session."""
         original = self._host.quantize
 
         @wraps(original)

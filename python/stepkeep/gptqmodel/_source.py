@@ -21,7 +21,7 @@ _FINGERPRINT = "fingerprint:"
 
 
 def digests(folder: Path) -> dict[str, str]:
-    """By the name of each file that GPTQModel reads the model from."""
+    """The digest of each file that GPTQModel reads the model from."""
     if (index := folder / "model.safetensors.index.json").exists():
         shards = set(json.loads(index.read_bytes())["weight_map"].values())
     else:
@@ -37,7 +37,7 @@ def digests(folder: Path) -> dict[str, str]:
 
 
 def same(folder: Path, differing: Mapping[str, tuple[str, str]]) -> list[str]:
-    """Of files with a stored and a current digest, those that are as they were."""
+    """Lists the unchanged files among those whose stored and current digests differ."""
 
     def is_same(name: str) -> bool:
         stored, current = differing[name]

@@ -34,7 +34,7 @@ _NOT_SETTINGS = {
 
 
 def is_known(modifier: object) -> bool:
-    """A subclass is not: it may keep state of its own."""
+    """Whether the modifier is a tested class. A subclass may keep state of its own."""
     return full_name(type(modifier)) in _KNOWN_MODIFIERS
 
 
@@ -64,7 +64,7 @@ def unknown(host: SimpleNamespace, oneshot: Any, modifiers: Sequence[Any]) -> It
 def identity_of(
     host: SimpleNamespace, jobs: Jobs, oneshot: Any, modifiers: Sequence[Any], loader: Any
 ) -> dict[str, Any]:
-    """All but the batches, which are known only once the first pass has drawn them."""
+    """The identity without the batches, which are known once the first pass has drawn them."""
     model, options = oneshot.model, vars(oneshot.dataset_args)
     settings = {name: value for name, value in options.items() if name not in _NOT_SETTINGS}
     settings["use_eager_attention"] = oneshot.use_eager_attention
@@ -97,5 +97,5 @@ def checked_digest(jobs: Jobs, data: object) -> str | None:
 
 
 def _fields(modifier: Any) -> dict[str, Any]:
-    """Those that end in an underscore say how far a modifier has got."""
+    """The modifier's settings. Fields that end in an underscore are its progress."""
     return {name: value for name, value in modifier.model_dump().items() if name[-1] != "_"}

@@ -37,7 +37,7 @@ class Progress:
         self._is_distributed: bool = host.distributed.is_initialized()
         self._tracker = run.track_changes(model, replicated=self._is_distributed)
         self._passes = list(passes)
-        """Those that have not begun."""
+        """The passes that have not begun."""
         self._steps: list[stepkeep.Step] = []
         self._traced = 0
         self._start = self._end = 0
@@ -64,7 +64,7 @@ class Progress:
             self._restore_generators()
 
     def noting(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """The data counts as the model gets it, whatever sampler and collator made it."""
+        """Yields the batches, and records the digests of the first pass's."""
         for batch in batches:
             if not self._steps:
                 self._batches.append(checked_digest(self._jobs, batch))
@@ -141,7 +141,7 @@ class Progress:
         self.run.boundary(self.run.cursor)
 
     def _restore_generators(self) -> None:
-        """The finished passes have drawn again, but their work has not."""
+        """Restores the global generators once, since skipped steps draw no numbers."""
         if not self._has_generators:
             self._has_generators = True
             self.run.start()

@@ -61,7 +61,7 @@ class Batch:
         self._gathered_bytes = 0
 
     def add(self, tensor: Any, *, whole: bool) -> None:
-        """A plain tensor with elements."""
+        """Adds a plain tensor that is not empty."""
         # Unlike the tensor, this keeps the memory if another thread assigns to `.data`.
         tensor = tensor.detach()
         is_dense = tensor.is_cpu and tensor.is_contiguous() and tensor.itemsize <= 8
@@ -76,7 +76,7 @@ class Batch:
     def add_copy(
         self, tensor: Any, *, whole: bool, scattered: bool = True, dtype: Any = None
     ) -> None:
-        """Any plain tensor with elements, as if cast to `dtype`. No reference to it is kept."""
+        """Like `add`, but copies the samples, cast to `dtype`, and does not hold the tensor."""
         torch = torch_backend.loaded()
         tensor = tensor.detach().resolve_conj().resolve_neg()
         source = tensors.bits(tensor)
@@ -102,7 +102,7 @@ class Batch:
             self._hash()
 
     def finish(self) -> list[Fingerprint]:
-        """One for each tensor, in order."""
+        """Returns one fingerprint for each tensor, in order."""
         self._hash()
         digests = iter(self._digests)
         triples = zip(digests, digests, digests, strict=True)

@@ -33,7 +33,7 @@ class SlotInfo(NamedTuple):
     stamp: object
     """It changes with the tensor's version counter, or with its file."""
     size: int = 0
-    """Of its elements, in bytes."""
+    """The bytes of its elements."""
     extent: int = 0
     """From `address` to the end of its last element, in bytes."""
     requires_grad: bool = False
@@ -49,13 +49,13 @@ class ModuleInfo(NamedTuple):
     identity: int
     hooks: Hooks
     attributes: dict[str, Any]
-    """Of each that is no tensor: a scalar, a `Simple` or an `Opaque`."""
+    """Each attribute that is no tensor, as a scalar, a `Simple` or an `Opaque`."""
     hidden: dict[str, tuple[int, int]]
     """The address and the length of each private object, and of each container."""
     slots: int
-    """How many infos its own slots have."""
+    """How many slots the module itself has in the scan."""
     signature: tuple[int, int] | None
-    """Of its subtree, as `_native.Signatures` gives it."""
+    """The signature of its subtree, as `_native.Signatures` gives it."""
 
 
 class Simple(NamedTuple):

@@ -1,4 +1,4 @@
-"""A model at one moment, with no reference to it, and what has changed between two moments."""
+"""A scan describes a model at one moment, without holding it. Two scans give the changes."""
 
 import copy
 import gc
@@ -25,7 +25,7 @@ _FILE_CLOCK_NS = 2 * 10**9
 
 class Scan:
     def __init__(self, model: Any, previous: "Scan | None" = None) -> None:
-        """What has not changed since `previous` keeps its very infos, and its files stay unread."""
+        """Reuses the results of `previous` for unchanged subtrees and files."""
         torch_backend.synchronize()
         self.began_ns = time.time_ns()
         self.modules: dict[str, ModuleInfo] = {}
@@ -115,11 +115,11 @@ class Scan:
         return bare
 
     def modules_since(self, before: "Scan") -> dict[str, ModuleInfo]:
-        """Leaves out only modules that are known to be as they were."""
+        """The modules that may have changed since `before`."""
         return self._visited if self._carried_from is before._token else self.modules
 
     def infos_since(self, before: "Scan") -> dict[str, SlotInfo]:
-        """Leaves out only slots that are known to be as they were."""
+        """The slots that may have changed since `before`."""
         return self._visited_slots if self._carried_from is before._token else self.infos
 
     def changed_since(self, before: "Scan") -> list[str]:
@@ -185,7 +185,7 @@ class Scan:
                 yield path, names
 
     def changed_values(self, before: "Scan") -> list[str]:
-        """The paths of those attributes."""
+        """The paths of the attributes that have changed."""
         changed = self.changed_attributes(before)
         return [tree.join(owner, name) for owner, names in changed for name in names]
 
@@ -195,7 +195,7 @@ def gone(new: Mapping[str, object], old: Mapping[str, object]) -> list[str]:
 
 
 def in_order(infos: Mapping[str, object], paths: Container[str]) -> list[str]:
-    """Those of the paths that have a info, in the model's order."""
+    """The `paths` that are keys of `infos`, in the model's order."""
     return list(filter(paths.__contains__, infos))
 
 
@@ -230,7 +230,7 @@ def _ties(infos: dict[str, SlotInfo]) -> dict[str, tuple[str, ...]]:
 
 @contextmanager
 def _no_collection() -> Iterator[None]:
-    """A scan makes many objects and no garbage, so collections would only triple its time."""
+    """Pauses the garbage collector, which would triple a scan's time and free nothing."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

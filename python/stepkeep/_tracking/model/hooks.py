@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 Hooks: TypeAlias = tuple[tuple[str, int], ...]
-"""Of each: what it is called, and a number that tells it from another of that name."""
+"""Each hook's name, and a number that tells it from others of that name."""
 
 _HARMLESS = "transformers.utils.output_capturing"
 """Its hooks only collect outputs, and it installs them again when they are needed."""
@@ -47,5 +47,5 @@ def _name(code: Any) -> str:
 
 
 def _defining_module(code: Any) -> str:
-    """Unlike `__module__`, this is not changed by `functools.wraps`."""
+    """The Python module that defines `code`. `functools.wraps` can change `__module__`."""
     return str(getattr(_function(code), "__globals__", {}).get("__name__"))

@@ -13,7 +13,7 @@ from .tree import Node
 
 
 class MappedSlot(Slot):
-    """In a mapping of an unknown kind that stands in for `_parameters` or `_buffers`.
+    """A tensor in a mapping of an unknown kind that replaces `_parameters` or `_buffers`.
 
     Each read may give a new copy, so only a meta tensor is kept, and a value is assigned.
     """
@@ -40,7 +40,7 @@ class MappedSlot(Slot):
 
 
 class CacheSlot(Slot):
-    """In an `OffloadCache` of compressed-tensors."""
+    """A tensor in an `OffloadCache` of compressed-tensors."""
 
     __slots__ = ()
 
@@ -109,7 +109,7 @@ class CacheSlot(Slot):
 
 
 class HookSlot(Slot):
-    """In the weights map of an accelerate hook. The module itself has a meta tensor."""
+    """A tensor in the weights map of an accelerate hook. The module has a meta tensor."""
 
     __slots__ = ("_key", "_map")
 
@@ -226,7 +226,7 @@ def hook_covers(node: Node, kind: Kind) -> bool:
 
 
 def file_stamp(file: str) -> tuple[int, ...]:
-    """It changes when the file is written or replaced. The time of that comes first."""
+    """The file's mtime, inode and size, which change when it is written or replaced."""
     status = os.stat(file)
     return status.st_mtime_ns, status.st_ino, status.st_size
 

@@ -27,19 +27,19 @@ Put = Callable[[RawTensor], str]
 
 
 def to_tree(value: object, where: KeyPath, put: Put, classes: set[str] | None = None) -> Any:
-    """The names of the safe classes that it needs are added to `classes`."""
+    """Converts a value to JSON, and adds the safe classes that it needs to `classes`."""
     needed = set() if classes is None else classes
     reduced = encode(value, where, other=lambda v, at: _reduce(v, at, needed), warns=False)
     return _to_json(reduced, put)
 
 
 def from_tree(tree: Any, where: KeyPath, get: Callable[[str], Any]) -> Any:
-    """`get` gives the row-major CPU tensor for a key."""
+    """Rebuilds a value. `get` returns the row-major CPU tensor for a key."""
     return decode(_from_json(tree, get, {}), where, other=_rebuild)
 
 
 def digest(value: object, where: KeyPath) -> int:
-    """Of all that would be stored, but for the devices."""
+    """A digest of the value as it would be stored, leaving out its devices."""
     described = to_tree(value, where, lambda raw: f"{raw.dtype} {raw.shape} {raw.digest()}")
     text = re.sub(r', "on": "[^"]*"}', "}", json.dumps(described))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

@@ -15,12 +15,12 @@ _OF_OFFLOADERS = frozenset({"forward", "extra_repr", "is_staged", "to", "cuda", 
 
 
 def attributes_of(module: Any) -> dict[str, Any]:
-    """The public ones that are no parameter, buffer or module."""
+    """The module's public attributes, other than parameters, buffers and children."""
     return {k: v for k, v in vars(module).items() if k[0] != "_" and k not in _OF_OFFLOADERS}
 
 
 def slots_of(node: Node, attributes: dict[str, Any] | None = None) -> dict[str, Slot]:
-    """By the last part of their paths. No tensor is read, unless its offloader is unknown."""
+    """A module's slots by name. No tensor is read, unless its offloader is unknown."""
     module, slots = node.module, {}
     if traits(module.__class__).reshards:
         # As `state_dict()` does.
@@ -49,7 +49,7 @@ def slots_of(node: Node, attributes: dict[str, Any] | None = None) -> dict[str, 
 
 
 def new_slot(node: Node, name: str, kind: Kind, *, is_offloaded: bool) -> Slot:
-    """Where a tensor goes that the module lacks. An accelerate hook takes it only if it had it."""
+    """A slot for a tensor that the module lacks. It is in an accelerate hook if it was before."""
     if kind == "onloaded":
         return OnloadedSlot(node.module, name.removesuffix(OnloadedSlot.SUFFIX), kind, None)
     container = node.module._parameters if kind == "parameter" else node.module._buffers

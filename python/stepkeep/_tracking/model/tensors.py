@@ -82,7 +82,7 @@ def own_data(tensor: Any) -> Any:
 
 
 def version(tensor: Any) -> int:
-    """It rises with each change in place, except through `.data` and in an inference tensor."""
+    """torch's count of changes in place. It misses `.data` and inference tensors."""
     return 0 if tensor.is_inference() else int(tensor._version)
 
 

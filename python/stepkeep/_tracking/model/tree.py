@@ -89,7 +89,7 @@ def root(model: Any) -> Node:
 
 
 def walk(top: Node, skips: Callable[[Node], bool] | None = None) -> Iterator[Node]:
-    """Parents come first. A module that is shared comes once for each of its paths.
+    """Yields each module, parents first. A shared module comes once for each of its paths.
 
     A node for which `skips` is true is left out, with all below it.
     """
@@ -167,7 +167,7 @@ def _node(path: str, module: Any, hook: Any, prefix: str) -> Node:
 
 
 def _offloading(hook: Any) -> Any:
-    """Hooks can be chained, and chains nested."""
+    """Finds the offloading hook among accelerate's hooks, which can be chained and nested."""
     if getattr(hook, "offload", False) and getattr(hook, "weights_map", None) is not None:
         return hook
     return next(filter(None, map(_offloading, getattr(hook, "hooks", ()))), None)

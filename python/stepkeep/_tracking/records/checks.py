@@ -40,7 +40,7 @@ def check_safe_classes(records: Collection[Record]) -> None:
 def other_classes(
     live: Scan, origin: Origin, replaced: Mapping[str, str | None], diagnostics: Diagnostics
 ) -> list[Difference]:
-    """Where the model lacks the classes that steps left. One that only moved is a warning."""
+    """Lists where the model lacks the saved classes. A class that only moved is a warning."""
     wrong: list[Difference] = []
     moved: list[Difference] = []
     for path, saved in replaced.items():

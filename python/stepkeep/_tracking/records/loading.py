@@ -23,10 +23,10 @@ from .record import Entry, Record
 
 class Loader:
     def __init__(self, model: Any, live: Scan, scratch: Scratch) -> None:
-        """`live` is of the model before this loader changed it."""
+        """`live` is a scan of the model before this loader changes it."""
         self._model, self._live, self._scratch = model, live, scratch
         self.loaded: dict[str, Fingerprint] = {}
-        """Of each value that was given to the model."""
+        """The fingerprint of each value that was loaded, by path."""
         self._given_data: dict[int, Any] = {}
 
     def load(
@@ -61,7 +61,7 @@ class Loader:
                 slot.set_requires_grad(wanted)
 
     def remove_unsaved(self, record: Record, saved: Collection[str]) -> None:
-        """Takes from the step's module what a rebuild gave it and the step had taken."""
+        """Removes the slots that a rebuild gave the step's module and the step had removed."""
         if (top := tree.at(self._model, record.path)) is not None:
             for node in tree.walk(top):
                 for name, slot in slots_of(node).items():
@@ -70,7 +70,7 @@ class Loader:
                         slot.remove(leaves_none=True)
 
     def _copy(self, path: str, value: Any, note: dict[str, Any]) -> None:
-        """Loads in place, but for what format version 1 notes."""
+        """Copies a value into its slot, with the order and untying that format version 1 notes."""
         self.loaded[path] = fingerprints.of_value(value)
         if (slot := self._slot(path)) is None:
             raise mismatch([(path, "a tensor", None)])
@@ -194,7 +194,7 @@ class Loader:
         return views
 
     def _device(self, path: str, entry: Entry) -> str:
-        """This attempt's choice, unless a step made another or there was no tensor."""
+        """The tensor's present device, or the saved one if a step moved or added the tensor."""
         info = self._live.infos.get(path)
         if info is not None and not entry.moved and info.place not in ("meta", *OFFLOADED):
             return str(info.place)
@@ -270,7 +270,7 @@ class Loader:
         raise Mismatch(f"{path} was a DTensor on a mesh that this model has no such tensor on")
 
     def _keep_order(self, record: Record, entries: Mapping[str, Entry]) -> None:
-        """A step that registers a tensor again moves it to the end of a `state_dict()`."""
+        """Restores the order of `state_dict()`, which changes when a step registers a tensor."""
         names: dict[str, list[str]] = defaultdict(list)
         for path, entry in record.entries.items():
             if entry.kind in REGISTERED and tree.is_within(path, record.path):

@@ -1,4 +1,4 @@
-"""The model as the first attempt had it, by which another one is noticed."""
+"""The model as the first attempt had it, so that a resume notices another model."""
 
 import json
 import weakref

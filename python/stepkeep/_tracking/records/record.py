@@ -26,7 +26,7 @@ class Entry:
     """None if the step has no description: the slot is then loaded in place, whatever it is."""
     layout: str | None = None
     key: str | None = None
-    """Of a plain tensor: in the module's artifact if `own`, else in the step's other tensors."""
+    """A plain tensor's key: in the module's artifact if `own`, else among the other tensors."""
     own: bool = False
     tree: Any = None
     """Any other value."""
@@ -40,12 +40,12 @@ class Entry:
     tie: str | None = None
     """The same for all entries of a record that share memory."""
     offset: int = 0
-    """In that memory, in bytes."""
+    """The offset in the shared memory, in bytes."""
     same_as: str | None = None
-    """The first of them that is the same Python object."""
+    """The first of the tied entries that is the same Python object."""
     sharding: dict[str, Any] | None = None
     leaves_none: bool = False
-    """Of one that is gone: whether its name is still registered, as None."""
+    """For a slot that is gone: whether its name is still registered, as None."""
 
     @property
     def has_data(self) -> bool:
@@ -59,15 +59,15 @@ _DEFAULTS = dataclasses.asdict(Entry())
 class Record:
     position: int
     name: str
-    """The step's."""
+    """The step's name."""
     path: str
-    """Of the step's module."""
+    """The path of the step's module."""
     is_described: bool
     entries: dict[str, Entry] = field(default_factory=dict)
     classes: dict[str, str | None] = field(default_factory=dict)
     """The modules whose class the step changed; None for one that it removed."""
     requires_grad: dict[str, bool] = field(default_factory=dict)
-    """The slots of which the step changed only that."""
+    """The slots in which the step changed only `requires_grad`."""
     remade: dict[str, str | None] = field(default_factory=dict)
     """See `remade.py`."""
     needs: set[str] = field(default_factory=set)
@@ -86,7 +86,7 @@ class Record:
         return f"{PRIVATE}{self.position}"
 
     def latest_requires_grad(self, holders: "Holders") -> dict[str, bool]:
-        """Those of `requires_grad` that no later step saved."""
+        """The entries of `requires_grad` for slots that no later step saved."""
         return {
             path: wanted
             for path, wanted in self.requires_grad.items()

@@ -32,9 +32,9 @@ class Saver:
         self.others: dict[str, RawTensor] = {}
 
     def save(self, first: Scan, befores: Sequence[Scan], after: Scan) -> None:
-        """Saves what differs from any of `befores`, the last of which is of the step's beginning.
+        """Saves what differs from any of `befores`, the last of which is from the step's start.
 
-        `first` is of the model as this attempt got it.
+        `first` is the scan of the model as this attempt got it.
         """
         record, before = self._record, befores[0]
         structure = Structure(record, self._diagnostics, befores, after, rebuilds=self._rebuilds)
@@ -68,7 +68,7 @@ class Saver:
         record.is_described |= not self._is_plain(before, after)
 
     def save_only(self, paths: list[str], after: Scan) -> None:
-        """For a step with no module. Where each tensor lies is left to the attempt that loads."""
+        """Saves just these slots, for a step with no module. The loader chooses their devices."""
         for path in paths:
             self._record.entries[path] = (
                 self._entry(path, self._slot(path), None, after, after)
@@ -216,7 +216,7 @@ class Saver:
 def check_storable(
     model: Any, live: Scan, modules: Container[str], diagnostics: Diagnostics
 ) -> None:
-    """Tries one tensor of each kind that these modules hold, so that trouble shows before work."""
+    """Tries one tensor of each kind that these modules hold, to warn before any step runs."""
     samples: dict[object, str] = {}
     for path, info in live.infos.items():
         kind = (info.dtype, info.note.partition("of [")[0])

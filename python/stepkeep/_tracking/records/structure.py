@@ -12,7 +12,7 @@ from .record import Record
 
 
 class Structure:
-    """Notes these in a record, and warns of those that a resume cannot load."""
+    """Notes these changes in a record, and warns of those that a resume cannot load."""
 
     def __init__(
         self,
@@ -52,7 +52,7 @@ class Structure:
         self._needs_rebuild("hooks", "changed the hooks or the forward of", changed)
 
     def note_attributes(self) -> Iterator[str]:
-        """Gives the paths of those that are to be saved."""
+        """Yields the paths of the attributes that are to be saved."""
         changed: dict[str, dict[str, None]] = {}
         for before in self._befores:
             for owner, names in self._after.changed_attributes(before):
@@ -85,7 +85,7 @@ class Structure:
     def _independent_attributes(
         self, owner: str, simple: list[str], by_step: list[str]
     ) -> list[str]:
-        """A flag that came back without the object that it stands for would mislead."""
+        """Leaves out flags that were set along with an unsaved object, since they would mislead."""
         old, new = self._before.modules[owner], self._after.modules[owner]
         extra = tree.join(owner, ExtraSlot.NAME)
         if extra in self._after.infos and self._after.differs_at(extra, self._before):
