@@ -21,6 +21,7 @@
 
 mod checkpoint;
 #[cfg(feature = "cli")]
+#[doc(hidden)]
 pub mod cli;
 pub mod devices;
 mod error;

@@ -27,7 +27,8 @@ impl<'a, J: ?Sized> Looper<'a, J> {
         Self::with_stop_handle(plan, StopHandle::default())
     }
 
-    /// The same, obeying a handle that the program made before it knew the plan.
+    /// A loop that obeys a stop handle which was made before the plan was known.
+    #[doc(hidden)]
     pub fn with_stop_handle(plan: Plan, stop: StopHandle) -> Self {
         Self {
             plan,

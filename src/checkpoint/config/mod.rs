@@ -232,6 +232,7 @@ impl Config {
 
     /// For bindings whose [`Bytes`](crate::Bytes) point to memory that the job can free between
     /// boundaries. An artifact that a failed commit cannot copy must then be given again.
+    #[doc(hidden)]
     pub fn memory_may_move(mut self, may_move: bool) -> Self {
         self.memory_may_move = may_move;
         self
@@ -239,6 +240,7 @@ impl Config {
 
     /// For bindings whose job can still refuse the checkpoint after the run has started. Such a run
     /// fences the mirror's earlier writer only once it has finished a step, or has one to upload.
+    #[doc(hidden)]
     pub fn checks_after_start(mut self, may_refuse: bool) -> Self {
         self.checks_after_start = may_refuse;
         self
