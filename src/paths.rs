@@ -18,14 +18,14 @@ const SCHEMES: [&str; 14] = [
 
 /// A path as it was meant, and what has to be said before it is used.
 #[derive(Debug, Clone)]
-pub(crate) struct Given {
+pub(crate) struct UserPath {
     /// Absolute, unless it is empty or the process has no folder.
     pub(crate) path: PathBuf,
     refusal: Option<String>,
     warning: Option<String>,
 }
 
-impl Given {
+impl UserPath {
     pub(crate) fn root(path: &Path) -> Self {
         let advice = "give a folder as the root, and a bucket as its mirror \
                       (in Python, mirror=\"s3://bucket/prefix\")";
@@ -147,7 +147,7 @@ mod tests {
 
     #[test]
     fn only_what_reads_as_a_url_is_refused() {
-        let is_refused = |text: &str| Given::root(text.as_ref()).check().is_err();
+        let is_refused = |text: &str| UserPath::root(text.as_ref()).check().is_err();
         for url in ["s3://b/j", "s3:/b/j", "GS:/b", "my+store://b", "file:///j"] {
             assert!(is_refused(url), "{url}");
         }
@@ -158,14 +158,14 @@ mod tests {
 
     #[test]
     fn refusal_leaves_credentials_out() {
-        let given = Given::root("s3://key:secret@bucket".as_ref());
+        let given = UserPath::root("s3://key:secret@bucket".as_ref());
         let message = given.check().unwrap_err().to_string();
         assert!(message.contains("mirror=") && !message.contains("secret"));
     }
 
     #[test]
     fn tilde_is_a_home_only_at_the_start_and_for_a_known_user() {
-        let meant = |text: &str| Given::root(text.as_ref());
+        let meant = |text: &str| UserPath::root(text.as_ref());
         let here = std::env::current_dir().unwrap();
         assert_eq!(meant("~/x").path, std::env::home_dir().unwrap().join("x"));
         assert!(meant("~root/x").path.ends_with("root/x"));

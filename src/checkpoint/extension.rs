@@ -14,7 +14,7 @@ use super::session::{Opened, Session};
 use crate::events::Event;
 use crate::looper::{Boundary, End, Extension, Plan, StopHandle, StopReason};
 use crate::monitor::Watch;
-use crate::monitor::reports::Report;
+use crate::monitor::notice::Notice;
 use crate::store::{Journal, Root, Shelf};
 use crate::sys::env::Env;
 use crate::sys::process_local::ProcessLocal;
@@ -57,10 +57,10 @@ impl Checkpoint {
         let (writer, links) = open(&mut config, env.clone()).inspect_err(|error| {
             // Not into the journal: a root that refuses us is left untouched.
             Event::failure("checkpoint_prepare_rejected", 0, error).trace();
-            Report::not_begun(error).send();
+            Notice::not_begun(error).send();
         })?;
         let root = writer.root().clone();
-        Report::opened(&root.path, writer.workspace().token()).send();
+        Notice::opened(&root.path, writer.workspace().token()).send();
         let shelf = Shelf::for_writer(&writer).on_disk_of(&env);
         let journal = Arc::new(Journal::new(writer.workspace().clone()));
         let watch = match config.watch {
@@ -124,7 +124,7 @@ impl<A: Adapter + ?Sized> Extension<A> for Checkpoint {
         self.timed(|phase| match std::mem::replace(phase, Phase::Closed) {
             Phase::Open(opened) => {
                 let session = Session::start(*opened, adapter, plan)
-                    .inspect_err(|error| _ = Report::not_begun(error).send())?;
+                    .inspect_err(|error| _ = Notice::not_begun(error).send())?;
                 let cursor = session.cursor();
                 *phase = Phase::Running(Box::new(session));
                 Ok(Some(cursor))

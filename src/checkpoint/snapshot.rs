@@ -9,7 +9,7 @@ use super::resume::restore::report_fallback;
 use super::stored::Artifacts;
 use crate::devices::Topology;
 use crate::looper::{Plan, StopReason};
-use crate::paths::Given;
+use crate::paths::UserPath;
 use crate::state::Value;
 use crate::store::{Found, History, Root, Shelf};
 use crate::sys::env::Env;
@@ -32,7 +32,7 @@ pub struct Snapshot {
 /// It takes no lease and writes nothing, so it works on a live run and on a read-only copy.
 /// A root with no generation is [`Error::NotFound`].
 pub fn load(root: impl AsRef<Path>) -> Result<Snapshot> {
-    load_in(Given::root(root.as_ref()).check()?, Env::real())
+    load_in(UserPath::root(root.as_ref()).check()?, Env::real())
 }
 
 pub(crate) fn load_in(path: &Path, env: Env) -> Result<Snapshot> {

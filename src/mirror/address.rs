@@ -5,7 +5,7 @@ use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
 use crate::events::Event;
-use crate::paths::{self, Given, resolve};
+use crate::paths::{self, UserPath, resolve};
 use crate::store::rank_name;
 use crate::{Error, Result};
 
@@ -137,7 +137,7 @@ impl Address {
 
     fn of_folder(text: &str) -> Result<Self> {
         let refuse = |why: &str| Err(Error::invalid(format!("the mirror {text:?} {why}")));
-        let mut path = Given::file(text.as_ref()).check()?.to_owned();
+        let mut path = UserPath::file(text.as_ref()).check()?.to_owned();
         // Else a bucket that lacks its `s3://` would be a folder on the very disk that gets lost.
         let first = text.split('/').next().unwrap_or_default();
         if !text.starts_with(['/', '~']) && !Path::new(first).is_dir() {

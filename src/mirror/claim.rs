@@ -52,7 +52,7 @@ impl Mirror {
             if let Ok(Some(version)) = put {
                 (self.head, self.version) = (reserved, Some(version));
             } else if put.as_ref().is_err_and(Error::is_outage) || !self.reread()? {
-                return Err(put.err().unwrap_or_else(|| self.obstinate()));
+                return Err(put.err().unwrap_or_else(|| self.condition_refused()));
             }
             if self.head.reserved_by.as_deref() == Some(token) {
                 self.reservation = Some(self.head.clone());
@@ -63,7 +63,7 @@ impl Mirror {
                 checked = self.head.job;
             }
         }
-        Err(self.restless())
+        Err(self.changing_too_fast())
     }
 
     /// Fails if a writer has moved on in spite of the reservation, and so may have deleted objects.
@@ -147,7 +147,7 @@ impl Mirror {
             return Ok(None);
         }
         match self.version.as_ref() == Some(&version) {
-            true => Err(put.err().unwrap_or_else(|| self.obstinate())),
+            true => Err(put.err().unwrap_or_else(|| self.condition_refused())),
             false => Ok(Some((found, version))),
         }
     }

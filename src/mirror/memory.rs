@@ -70,7 +70,7 @@ pub(crate) enum Fate {
     /// It reports a failure, and takes effect at [`Server::deliver_late`].
     Late,
     /// It waits until its fate is another.
-    Held,
+    Blocked,
 }
 
 impl Server {
@@ -131,7 +131,7 @@ impl Client {
         let mut is_allowed = self.in_last_calls.load(Ordering::Relaxed);
         while std::mem::take(&mut is_allowed) || !self.hung_up.load(Ordering::Relaxed) {
             let fate = lock(&self.fate)(verb, key);
-            if fate == Fate::Held {
+            if fate == Fate::Blocked {
                 std::thread::sleep(Duration::from_millis(1));
                 continue;
             }
@@ -144,7 +144,7 @@ impl Client {
                     .late
                     .push(Box::new(move |state| drop(act(state, &key)))),
                 Fate::Unavailable => return Err(Outage::error(io::ErrorKind::Other, "503")),
-                Fate::Refused | Fate::Held => {}
+                Fate::Refused | Fate::Blocked => {}
             }
             return Err(io::Error::other("the server is away"));
         }

@@ -34,8 +34,8 @@ impl Mirror {
     pub(crate) fn add(&mut self, root: &Root, new: &Generation, also: &[u64]) -> Result<u64> {
         // Also after a failure, so that no key is used twice.
         self.head.sequence += 1;
-        let was_untidy = std::mem::replace(&mut self.untidy, true);
-        if was_untidy {
+        let needed_sweep = std::mem::replace(&mut self.needs_sweep, true);
+        if needed_sweep {
             // Nothing goes up that could not be published.
             self.check_turn(self.read_head()?.0)?;
             // What an earlier try has uploaded may have gone with a mount.
@@ -59,7 +59,7 @@ impl Mirror {
         // Only now: until then the old head, or that of a put that seemed to fail, may be in place.
         self.garbage.extend(self.head.table.map(|(old, _)| old));
         self.garbage.extend(unneeded);
-        (self.head, self.table, self.untidy) = (head, table, was_untidy);
+        (self.head, self.table, self.needs_sweep) = (head, table, needed_sweep);
         match self.collect() {
             Err(error) if !error.is_interruption() => {
                 events::warn(&format!("{error}; it is tried again after the next upload"));
@@ -102,7 +102,7 @@ impl Mirror {
         // A later epoch's keys are those of the writer that has replaced this one.
         let is_left = |key: &Key| key.epoch <= self.head.epoch && Some(*key) != table;
         let left = found.into_keys().filter(is_left);
-        (self.garbage, self.untidy) = (left.collect(), false);
+        (self.garbage, self.needs_sweep) = (left.collect(), false);
         Ok(())
     }
 
@@ -150,8 +150,8 @@ impl Mirror {
         }
         for (newer, held) in all.into_iter().enumerate() {
             let cursor = &held.listed.cursor;
-            let is_pinned = head.agreed.contains(cursor) || also.contains(cursor);
-            if !is_new || is_pinned || head.retention.keeps(newer, *cursor) {
+            let is_kept = head.agreed.contains(cursor) || also.contains(cursor);
+            if !is_new || is_kept || head.retention.keeps(newer, *cursor) {
                 head.generations.push(held);
             }
         }
@@ -180,7 +180,7 @@ impl Mirror {
     fn collect(&mut self) -> Result<()> {
         /// As many as S3 takes in one request.
         const BATCH: usize = 1000;
-        if self.untidy {
+        if self.needs_sweep {
             self.sweep()?;
         }
         while !self.garbage.is_empty() {

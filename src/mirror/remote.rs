@@ -13,8 +13,10 @@ use super::claim::Tokens;
 use super::head::{HEAD, Head, Held};
 use super::keys::{self, Key, Table};
 use super::patience::Patience;
-use crate::store::{Accept, Digest, Manifest, ObjectRef, Unreadable};
-use crate::store::{object_name, other_layout, rank_name, rank_of, split_damage};
+use crate::store::{
+    Accept, Digest, Manifest, ObjectRef, Unreadable, object_name, other_layout, rank_name, rank_of,
+    split_damage,
+};
 use crate::{Damage, Error, Result};
 
 /// The key on which conditions are tried. It is never deleted, so probes cannot disturb each other.
@@ -48,7 +50,7 @@ pub(crate) struct Mirror {
     /// Keys to delete, once a head that does not need them is known to be in place.
     pub(super) garbage: BTreeSet<Key>,
     /// Whether a try has failed since the keys were listed, and may have left some.
-    pub(super) untidy: bool,
+    pub(super) needs_sweep: bool,
     /// The ranks whose mirrors lie below this prefix, if it has no head of its own.
     ranks: Vec<usize>,
     /// The head as this run has reserved it, until it claims the mirror.
@@ -95,7 +97,7 @@ impl Mirror {
             version,
             table: Table::new(),
             garbage: BTreeSet::new(),
-            untidy: false,
+            needs_sweep: false,
             ranks,
             reservation: None,
             tokens: None,
@@ -183,7 +185,7 @@ impl Mirror {
             }
             // Ceph takes an ETag only without its quotes. That form has to pass the whole probe.
             if !self.store.bucket.unquote_etags() {
-                return Err(self.obstinate());
+                return Err(self.condition_refused());
             }
         }
     }
@@ -205,7 +207,7 @@ impl Mirror {
                 outcome => return outcome,
             }
         }
-        Err(self.restless())
+        Err(self.changing_too_fast())
     }
 
     pub(super) fn read_table(&mut self) -> Result<()> {
@@ -265,7 +267,7 @@ impl Mirror {
         why.at(&self.address().as_path(), name)
     }
 
-    pub(super) fn restless(&self) -> Error {
+    pub(super) fn changing_too_fast(&self) -> Error {
         self.busy("a run that replaces its generations faster than they can be read")
     }
 
@@ -277,7 +279,7 @@ impl Mirror {
         }
     }
 
-    pub(super) fn obstinate(&self) -> Error {
+    pub(super) fn condition_refused(&self) -> Error {
         self.head_error("the server refuses a conditional put whose condition holds")
     }
 

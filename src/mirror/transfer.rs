@@ -14,7 +14,7 @@ use crate::sys::sync;
 use crate::{Error, Result};
 
 /// How many pieces are in memory, and under way, at once.
-const LANES: usize = 8;
+const PARALLEL_PIECES: usize = 8;
 /// S3 takes no part below 5 MiB, and no more than 10,000 of them.
 const PIECE_BYTES: u64 = if cfg!(test) { 100 << 10 } else { 8 << 20 };
 const MOST_PIECES: u64 = 10_000;
@@ -49,8 +49,8 @@ fn pieces(rows: &[Row]) -> impl Iterator<Item = Piece<'_>> {
     })
 }
 
-/// Runs each job on a thread of its own, [`LANES`] at a time, and passes the results on in order.
-fn in_lanes<T: Send>(
+/// Runs each job on a thread of its own, [`PARALLEL_PIECES`] at a time, and passes the results on in order.
+fn in_parallel<T: Send>(
     mut jobs: impl Iterator<Item = Result<impl FnOnce() -> Result<T> + Send>>,
     mut done: impl FnMut(T) -> Result<()>,
 ) -> Result<()> {
@@ -59,8 +59,8 @@ fn in_lanes<T: Send>(
     thread::scope(|scope| {
         let mut running = VecDeque::new();
         loop {
-            for job in jobs.by_ref().take(LANES - running.len()) {
-                let thread = thread::Builder::new().name("stepkeep-lane".into());
+            for job in jobs.by_ref().take(PARALLEL_PIECES - running.len()) {
+                let thread = thread::Builder::new().name("stepkeep-piece".into());
                 let (job, events) = (job?, &events);
                 let job = move || tracing::dispatcher::with_default(events, job);
                 running.push_back(thread.spawn_scoped(scope, job).map_err(failed)?);
@@ -153,7 +153,7 @@ pub(super) fn upload(
         })
     });
     let mut receipts = Vec::new();
-    in_lanes(jobs, |(part, piece)| {
+    in_parallel(jobs, |(part, piece)| {
         (store.progress)(piece.len());
         if let Some((receipt, parts)) = part {
             receipts.push(receipt);
@@ -183,7 +183,7 @@ pub(super) fn download(store: &Store, into: &Workspace, rows: &[Row]) -> Result<
         })
     });
     let (mut writing, mut lost): (Option<Incoming>, _) = (None, BTreeSet::new());
-    in_lanes(jobs, |(bytes, piece)| {
+    in_parallel(jobs, |(bytes, piece)| {
         (store.progress)(piece.len());
         let digest = piece.row.key.digest;
         let mut object = writing.take().map_or_else(|| into.receive(digest), Ok)?;

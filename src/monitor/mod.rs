@@ -1,9 +1,9 @@
 //! Joins a board, a watchdog and a sampler to a run. No commit depends on any of it, and none of
 //! it can fail the run.
 
-mod beacon;
+pub(crate) mod notice;
 mod pulse;
-pub(crate) mod reports;
+mod pulse_writer;
 mod step_usage;
 
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -13,8 +13,8 @@ use std::time::Duration;
 pub use pulse::LastSeen;
 pub(crate) use pulse::Pulse;
 
-use self::beacon::Beacon;
-use self::step_usage::{Message, Monitor};
+use self::pulse_writer::PulseWriter;
+use self::step_usage::{Message, StepUsage};
 use crate::events;
 use crate::looper::Plan;
 use crate::store::{Journal, Workspace};
@@ -82,17 +82,17 @@ impl Watch {
             .stall_after(stall_after.unwrap_or(Duration::MAX))
             .warning_to(move |warning| drop(warnings.send(Message::Warning(warning.into()))));
         let (instruments, plan) = (watch.instruments.clone(), watch.plan.clone());
-        let beacon = Beacon {
+        let pulse_writer = PulseWriter {
             instruments,
             plan,
             workspace: workspace.clone(),
             stall_after,
         };
-        let monitor = Monitor::new(beacon.clone(), journal.clone());
+        let monitor = StepUsage::new(pulse_writer.clone(), journal.clone());
         let work = move || {
             // Apart, since a warning can wait for Python's GIL, and a reading for a driver.
             let (stop, stopped) = mpsc::channel::<()>();
-            let rounds = move || beacon.run(&watchdog, &stopped);
+            let rounds = move || pulse_writer.run(&watchdog, &stopped);
             let rounds = OsHost::new().spawn("stepkeep-pulse", Box::new(rounds));
             monitor.run(&messages);
             drop((stop, rounds, running));

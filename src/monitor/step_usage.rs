@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
-use super::beacon::Beacon;
+use super::pulse_writer::PulseWriter;
 use crate::events::{self, Event};
 use crate::store::Journal;
 use crate::usage::{Trend, Window};
@@ -22,8 +22,8 @@ pub(crate) enum Message {
     End,
 }
 
-pub(crate) struct Monitor {
-    beacon: Beacon,
+pub(crate) struct StepUsage {
+    pulse_writer: PulseWriter,
     journal: Arc<Journal>,
     window: Option<Window>,
     trend: Trend,
@@ -33,10 +33,10 @@ pub(crate) struct Monitor {
     paced: Instant,
 }
 
-impl Monitor {
-    pub(crate) fn new(beacon: Beacon, journal: Arc<Journal>) -> Self {
+impl StepUsage {
+    pub(crate) fn new(pulse_writer: PulseWriter, journal: Arc<Journal>) -> Self {
         Self {
-            beacon,
+            pulse_writer,
             journal,
             window: None,
             trend: Trend::default(),
@@ -46,7 +46,7 @@ impl Monitor {
     }
 
     pub(crate) fn run(mut self, messages: &Receiver<Message>) {
-        let sampler = self.beacon.instruments.sampler.clone();
+        let sampler = self.pulse_writer.instruments.sampler.clone();
         // Loading a model is where memory often runs out, so the job counts as busy from the start.
         sampler.set_busy(true);
         if let Err(error) = sampler.start() {
@@ -82,9 +82,10 @@ impl Monitor {
         self.journal
             .add(&event.with("covers", steps).with("usage", &usage));
 
-        let latest = self.beacon.instruments.sampler.latest();
+        let latest = self.pulse_writer.instruments.sampler.latest();
         let most = latest.and_then(|reading| Some(reading.memory? + reading.memory_available?));
-        let (Some(memory), Some(most), Some(plan)) = (usage.memory, most, self.beacon.plan.get())
+        let (Some(memory), Some(most), Some(plan)) =
+            (usage.memory, most, self.pulse_writer.plan.get())
         else {
             return;
         };
@@ -97,10 +98,10 @@ impl Monitor {
 
     /// The pulse goes with the lease, so a run that ends inside a step tells the journal.
     fn say_if_abandoned(&self) {
-        let workers = self.beacon.instruments.board.peek();
-        if let Some(step) = self.beacon.last_seen(&workers).step {
-            self.beacon.instruments.sampler.now();
-            let seen = self.beacon.last_seen(&workers);
+        let workers = self.pulse_writer.instruments.board.peek();
+        if let Some(step) = self.pulse_writer.last_seen(&workers).step {
+            self.pulse_writer.instruments.sampler.now();
+            let seen = self.pulse_writer.last_seen(&workers);
             let event = Event::new(
                 "checkpoint_abandoned",
                 step as u64,

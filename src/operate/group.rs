@@ -1,7 +1,6 @@
 //! Reading the roots of a group's ranks as one.
 
-use super::status::{Mirrored, RankStatus, RetainedGeneration, State, Status};
-use super::trouble::Flag;
+use super::status::{Flag, Mirrored, RankStatus, RetainedGeneration, State, Status};
 use super::{TRIES, read_manifests};
 use crate::checkpoint::job::Notes;
 use crate::store::{History, Root};

@@ -7,25 +7,19 @@
 mod copy;
 mod diff;
 mod export;
-mod find;
-mod follow;
 mod gc;
 mod group;
 mod log;
 mod ls;
-mod merge;
 mod pull;
 mod push;
-mod recent;
 mod repair;
 mod rewind;
 mod show;
 mod status;
 mod stop;
 mod supervise;
-mod target;
 mod top;
-mod trouble;
 mod verify;
 
 use std::path::Path;
@@ -33,9 +27,8 @@ use std::path::Path;
 pub use copy::{Copied, CopyOptions};
 pub use diff::{Diff, diff};
 pub use export::{Export, ExportOptions, export};
-pub use follow::{Follower, follow};
 pub use gc::{Freed, Gc, KeptScratch, gc};
-pub use log::{Generation, Log, LoggedEvent, log};
+pub use log::{Follower, Generation, Log, LoggedEvent, follow, log};
 #[cfg(feature = "cli")]
 pub(crate) use ls::path_text;
 pub use ls::{ListOptions, ListedRoot, Listing, ls};
@@ -44,19 +37,21 @@ pub use push::push;
 pub use repair::{Candidate, Repair, repair};
 pub use rewind::{Rewind, rewind};
 pub use show::{ArtifactInfo, StateEntry, Summary, show};
-pub use status::{Holder, Mirrored, RankStatus, RetainedGeneration, State, Status, status};
+pub use status::{
+    Ending, FailedCommits, Flag, Holder, Mirrored, RankStatus, RetainedGeneration, State, Status,
+    status,
+};
 pub use stop::{stop, stop_within};
 #[cfg(feature = "cli")]
 pub(crate) use supervise::Restarter;
 pub use supervise::{Ran, RunOptions, report_failure, run};
 pub use top::{Top, top};
-pub use trouble::{Ending, FailedCommits, Flag};
 pub use verify::{DamageFound, Verification, verify};
 #[cfg(test)]
 pub(crate) use {pull::pull_from, push::push_to};
 
 pub use crate::monitor::LastSeen;
-use crate::paths::Given;
+use crate::paths::UserPath;
 use crate::store::{History, Root};
 use crate::sys::env::Env;
 use crate::{Error, Result};
@@ -65,7 +60,7 @@ use crate::{Error, Result};
 const TRIES: usize = 100;
 
 fn root_at(path: &Path) -> Result<Root> {
-    Root::new(Given::root(path).check()?, Env::real())
+    Root::new(UserPath::root(path).check()?, Env::real())
 }
 
 /// Runs `read` on the root's generations, and again if it failed while a writer moved on.

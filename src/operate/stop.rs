@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::root_at;
 use super::status::Holder;
-use super::supervise::Supervisor;
-use super::supervise::roots::{self, Survey};
+use super::supervise::survey::Survey;
+use super::supervise::{Supervisor, survey as roots};
 use crate::store::History;
 use crate::{Error, Result};
 

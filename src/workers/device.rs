@@ -97,7 +97,8 @@ impl Worker {
                     "this worker holds device {index} already"
                 )));
             }
-            let is_held = (slots.get(holder.index())).is_some_and(|slot| slot.is_held_by(holder));
+            let is_held =
+                (slots.get(holder.index())).is_some_and(|slot| slot.is_occupied_by(holder));
             let is_ahead = |slot| place_of(slot, index).is_some_and(|theirs| theirs < place);
             if !is_held
                 && !slots[..seat.memory.slots()].iter().any(is_ahead)

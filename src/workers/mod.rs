@@ -24,7 +24,7 @@
 mod board;
 mod device;
 mod file;
-mod judge;
+mod health;
 mod memory;
 mod phase;
 mod process;

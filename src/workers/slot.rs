@@ -116,7 +116,7 @@ impl Slot {
         Some(ticket)
     }
 
-    pub(super) fn is_held_by(&self, ticket: Ticket) -> bool {
+    pub(super) fn is_occupied_by(&self, ticket: Ticket) -> bool {
         ticket.fits(self.state.load(SeqCst))
     }
 
@@ -147,7 +147,7 @@ impl Slot {
         let beat = ticket.beat(now);
         let ours = |last: u64| ((last ^ beat) & !BEAT_MS == 0).then_some(beat);
         // Relaxed: the time is all that is communicated.
-        self.is_held_by(ticket) && self.beat.fetch_update(Relaxed, Relaxed, ours).is_ok()
+        self.is_occupied_by(ticket) && self.beat.fetch_update(Relaxed, Relaxed, ours).is_ok()
     }
 
     /// `None` if the slot has no tenant.

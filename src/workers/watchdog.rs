@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::board::Board;
-use super::judge::{Judge, Limits, Verdict};
+use super::health::{Findings, HealthTracker, Limits};
 use super::process::now_ms;
 use super::report::{Health, Report};
 use crate::sys::host::{Host, OsHost, Task};
@@ -31,7 +31,7 @@ type Callback<T> = Arc<dyn Fn(&T) + Send + Sync>;
 struct Checker {
     board: Board,
     limits: Limits,
-    judge: Arc<ProcessLocal<Mutex<Judge>>>,
+    tracker: Arc<ProcessLocal<Mutex<HealthTracker>>>,
     on_change: Callback<[Report]>,
     on_trouble: Callback<Report>,
     warn: Callback<str>,
@@ -46,7 +46,7 @@ impl Watchdog {
                 stall_after: None,
                 dead_after: Duration::from_secs(10),
             },
-            judge: Arc::new(ProcessLocal::new(Mutex::default())),
+            tracker: Arc::new(ProcessLocal::new(Mutex::default())),
             on_change: Arc::new(|_| {}),
             on_trouble: Arc::new(|_| {}),
             warn: Arc::new(events::warn),
@@ -129,14 +129,14 @@ impl Watchdog {
 
 impl Checker {
     fn check(&self, now: &dyn Fn() -> u64, sleep: &dyn Fn(Duration)) -> Vec<Report> {
-        let (Some(memory), Ok(judge)) = (self.board.memory(), self.judge.get()) else {
+        let (Some(memory), Ok(tracker)) = (self.board.memory(), self.tracker.get()) else {
             return Vec::new();
         };
-        let Verdict {
+        let Findings {
             reports,
             trouble,
             changed,
-        } = lock(judge).check(memory, self.limits, now, sleep);
+        } = lock(tracker).check(memory, self.limits, now, sleep);
         for report in trouble {
             // The workers of a pool may simply end between jobs.
             if report.job_s.is_some() {

@@ -157,7 +157,7 @@ impl Worker {
         };
         let (slot, ticket) = seat.place();
         match (seat.is_current(), seat.has_slot) {
-            (true, true) if slot.is_held_by(ticket) => Registration::Slot(ticket.index()),
+            (true, true) if slot.is_occupied_by(ticket) => Registration::Slot(ticket.index()),
             (true, false) => Registration::Full,
             _ => Registration::Ended,
         }

@@ -16,7 +16,7 @@ use super::identity::differences::check_pattern;
 use super::ranks::group::{Group, SharedGroup};
 use crate::devices::{DeviceCheck, Topology};
 use crate::mirror::{Address, Patience, Store};
-use crate::paths::Given;
+use crate::paths::UserPath;
 use crate::store::Retention;
 use crate::{Error, Result};
 
@@ -25,7 +25,7 @@ use crate::{Error, Result};
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Config {
-    root: Given,
+    root: UserPath,
     pub(crate) resume: Resume,
     pub(crate) interval: Interval,
     pub(crate) retention: Retention,
@@ -76,7 +76,7 @@ impl Config {
     /// when the checkpoint opens; see [`Config::mirror`].
     pub fn new(root: impl Into<PathBuf>) -> Self {
         Self {
-            root: Given::root(&root.into()),
+            root: UserPath::root(&root.into()),
             resume: Resume::default(),
             interval: Interval::default(),
             retention: Retention::default(),

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::error::IoContext;
-use crate::paths::Given;
+use crate::paths::UserPath;
 use crate::store::{Digest, hashing};
 use crate::sys::env::Env;
 use crate::sys::pool::Pool;
@@ -29,7 +29,7 @@ pub fn fingerprint(path: impl AsRef<Path>) -> Result<Digest> {
         env,
         above: Vec::new(),
     };
-    walk.digest(Given::file(path.as_ref()).warn())
+    walk.digest(UserPath::file(path.as_ref()).warn())
 }
 
 struct Walk {

@@ -8,7 +8,8 @@
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::roots::{self, Survey};
+use super::survey as roots;
+use super::survey::Survey;
 use crate::slurm::{self, Job, Standing};
 use crate::{Error, Result, events};
 

@@ -7,17 +7,17 @@ use std::time::SystemTime;
 
 use super::allocation::Allocation;
 use super::inbox::Inbox;
-use super::oom::OomWatch;
+use super::oom::OomCounters;
 use super::process_tree::ProcessTree;
 use super::stall::Stall;
-use super::{POLL, RunOptions, Signals, roots};
+use super::{POLL, RunOptions, Signals, survey as roots};
 use crate::events::Cause;
 use crate::looper::STOPPED;
 use crate::store::Root;
 use crate::{Result, Signal, slurm};
 
 /// How an attempt ended.
-pub(super) struct Ending {
+pub(super) struct Exit {
     /// The job's exit code, or 128 and its signal. It is 75 if the supervisor killed it.
     pub(super) code: u8,
     /// What went wrong, in words that follow "the job".
@@ -35,7 +35,7 @@ pub(super) struct Attempt<'a> {
     processes: ProcessTree,
     inbox: Inbox,
     stall: Option<Stall>,
-    oom: OomWatch,
+    oom: OomCounters,
     signal: Option<Signal>,
 }
 
@@ -62,13 +62,13 @@ impl<'a> Attempt<'a> {
             allocation,
             inbox: Inbox::new(root, command),
             stall: Stall::new(options.stall, root),
-            oom: OomWatch::new(Path::new("/")),
+            oom: OomCounters::new(Path::new("/")),
             signal: None,
             processes: ProcessTree::start(root, command)?,
         })
     }
 
-    pub(super) fn watch(mut self, signals: Signals) -> Result<Ending> {
+    pub(super) fn watch(mut self, signals: Signals) -> Result<Exit> {
         let outcome = loop {
             while let Some(signal) = signals() {
                 self.processes.signal(signal.raw());
@@ -98,7 +98,7 @@ impl<'a> Attempt<'a> {
         }
         dying.iter().for_each(ProcessTree::kill_group);
         self.inbox.read();
-        Ok(Ending {
+        Ok(Exit {
             code,
             failure,
             signal: self.signal,

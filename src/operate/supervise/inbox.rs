@@ -7,9 +7,9 @@ use std::process::Command;
 
 use tempfile::NamedTempFile;
 
-use super::roots;
+use super::survey as roots;
 use crate::events;
-use crate::monitor::reports::{Report, VARIABLE};
+use crate::monitor::notice::{Notice, VARIABLE};
 use crate::store::Root;
 
 #[derive(Default)]
@@ -49,21 +49,21 @@ impl Inbox {
         let _ = (self.file.as_mut()).map(|file| file.read_to_end(&mut self.partial));
         let whole = self.partial.iter().rposition(|byte| *byte == b'\n');
         let lines = Vec::from_iter(self.partial.drain(..whole.unwrap_or(0)));
-        for (pid, report) in Report::parse(&lines) {
+        for (pid, report) in Notice::parse(&lines) {
             self.count += 1;
             match report {
-                Report::Opened(path, token) => {
+                Notice::Opened(path, token) => {
                     self.writers.entry(path.clone()).or_default().push(token);
                     self.blocked.remove(&pid);
                     self.errors.remove(&pid);
                     self.opened(path);
                 }
-                Report::Blocked(reason, busy) => _ = self.blocked.insert(pid, (reason, busy)),
-                Report::Refused(reason) => {
+                Notice::Blocked(reason, busy) => _ = self.blocked.insert(pid, (reason, busy)),
+                Notice::Refused(reason) => {
                     self.blocked.remove(&pid);
                     self.errors.insert(pid, (self.count, reason));
                 }
-                Report::Failed(reason) => _ = self.errors.insert(pid, (self.count, reason)),
+                Notice::Failed(reason) => _ = self.errors.insert(pid, (self.count, reason)),
             }
         }
     }

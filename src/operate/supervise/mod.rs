@@ -6,17 +6,17 @@
 
 mod allocation;
 mod attempt;
-mod hook;
+mod give_up_hook;
 mod inbox;
-mod judging;
+mod lost_output;
 mod oom;
 mod options;
 mod presence;
 mod process_tree;
 mod restarts;
-pub(super) mod roots;
 mod stall;
-mod terminal;
+pub(super) mod survey;
+mod verdict;
 
 use std::path::Path;
 use std::process::Command;
@@ -32,12 +32,13 @@ pub(crate) use self::presence::Restarter;
 pub(super) use self::presence::Supervisor;
 use self::process_tree::ProcessTree;
 use self::restarts::Restarts;
-use self::roots::Survey;
+use self::survey as roots;
+use self::survey::Survey;
 use super::root_at;
 use crate::events::{self, Event};
 use crate::looper::STOPPED;
 use crate::monitor::LastSeen;
-use crate::monitor::reports::Report;
+use crate::monitor::notice::Notice;
 use crate::store::Root;
 use crate::sys::host::Liveness;
 use crate::{Result, Signal, workers};
@@ -90,7 +91,7 @@ pub fn run(
         Err(error) => Some(error.to_string()),
     };
     if let Some((hook, failure)) = options.on_give_up.as_ref().zip(failure) {
-        hook::run(hook, &root.path, &failure);
+        give_up_hook::run(hook, &root.path, &failure);
     }
     ran
 }
@@ -98,7 +99,7 @@ pub fn run(
 /// In a job that is about to exit with an error: tells the [`run`] that started it, if one did,
 /// which puts the reason into the journal. Python does this for an uncaught exception.
 pub fn report_failure(reason: &str) {
-    Report::Failed(events::shortened(reason)).send();
+    Notice::Failed(events::shortened(reason)).send();
 }
 
 /// Why no further attempt is made here.
@@ -124,7 +125,7 @@ struct Supervision<'a> {
     last_failure: Option<String>,
     last_seen: Option<LastSeen>,
     /// Whether the root was last seen with another job, whose journal is not ours to add to.
-    is_held: bool,
+    is_occupied: bool,
     /// The last run that was over when this supervisor began.
     earlier_run: Option<String>,
     dying: Option<ProcessTree>,
@@ -162,7 +163,7 @@ impl<'a> Supervision<'a> {
             attempts: 0,
             last_failure: None,
             last_seen: None,
-            is_held: holder.is_some(),
+            is_occupied: holder.is_some(),
             dying: None,
         })
     }
@@ -205,12 +206,12 @@ impl<'a> Supervision<'a> {
                 return Ok(verdict);
             }
             workers::reclaim_abandoned();
-            terminal::replace_if_lost(command);
+            lost_output::replace_if_lost(command);
             self.attempts += 1;
             let attempt =
                 Attempt::start(self.root, command, self.options, self.allocation.as_mut());
-            let ending = attempt?.watch(signals)?;
-            match self.judge(ending, signals) {
+            let exit = attempt?.watch(signals)?;
+            match self.judge(exit, signals) {
                 Ok(next) => wait = next,
                 Err(verdict) => return Ok(verdict),
             }
@@ -233,7 +234,7 @@ impl<'a> Supervision<'a> {
                 .as_mut()
                 .filter(|_| self.attempts > 0 || is_waiting);
             if allocation.is_some_and(|a| {
-                if is_waiting || self.is_held {
+                if is_waiting || self.is_occupied {
                     a.is_out_of_time()
                 } else {
                     a.is_over()
@@ -251,7 +252,7 @@ impl<'a> Supervision<'a> {
     /// Waits until another job has left the root, and says if there is to be no attempt. One that
     /// began sooner could open the root just as that job finishes, and both would export.
     fn await_root(&mut self, signals: Signals) -> Option<Verdict> {
-        if !self.is_held {
+        if !self.is_occupied {
             return None;
         }
         while let Some(holder) = self.holder() {
@@ -272,7 +273,7 @@ impl<'a> Supervision<'a> {
             let why = "another job has finished the run, and may be writing its output";
             return Some(Verdict::GaveUp(why.into()));
         }
-        self.is_held = false;
+        self.is_occupied = false;
         self.pause(Duration::ZERO, signals)
     }
 
@@ -316,7 +317,7 @@ impl<'a> Supervision<'a> {
     /// Makes `status` say that an operator stopped the job, if no run was there to hear of it.
     fn record_stop(&self) {
         if self.presence.is_asked_to_stop() {
-            let is_news = !self.is_held && self.survey.record_stop();
+            let is_news = !self.is_occupied && self.survey.record_stop();
             if is_news || self.attempts == 0 {
                 events::warn("an operator asked for a stop, so the job is not started again");
             }
@@ -324,7 +325,7 @@ impl<'a> Supervision<'a> {
     }
 
     fn record(&self, event: Event) {
-        if let Some(job) = self.survey.furthest().filter(|_| !self.is_held) {
+        if let Some(job) = self.survey.furthest().filter(|_| !self.is_occupied) {
             job.record(event, true);
         }
     }

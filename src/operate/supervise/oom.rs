@@ -9,7 +9,7 @@ const READ_EVERY: Duration = Duration::from_secs(1);
 /// A launcher may take this long to end after it has lost a process.
 const RECENT: Duration = Duration::from_secs(60);
 
-pub(super) struct OomWatch {
+pub(super) struct OomCounters {
     /// The kills on the whole machine, which may be other users' processes.
     machine: Counter,
     cgroup: Counter,
@@ -22,7 +22,7 @@ struct Counter {
     rose: Option<Instant>,
 }
 
-impl OomWatch {
+impl OomCounters {
     /// `system` is the folder that has `proc` and `sys`.
     pub(super) fn new(system: &Path) -> Self {
         let memberships = text(&system.join("proc/self/cgroup"));
@@ -106,7 +106,7 @@ mod tests {
     fn explains(membership: &str, file: &str) -> [bool; 2] {
         let before = "oom_kill_disable 0\noom_kill 4\n";
         let system = system_of(&[("proc/self/cgroup", membership), (file, before)]);
-        let mut watch = OomWatch::new(system.path());
+        let mut watch = OomCounters::new(system.path());
         assert!(!watch.explains(true), "earlier kills are not this job's");
         std::fs::write(system.path().join(file), before.replace('4', "5")).unwrap();
         [false, true].map(|was_killed| watch.explains(was_killed))

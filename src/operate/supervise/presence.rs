@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-use super::roots;
+use super::survey as roots;
 use crate::error::IoContext;
 use crate::store::{Holder, Root};
 use crate::sys::host::{Liveness, Process};
@@ -193,7 +193,7 @@ impl Presence {
             Some(job) => format!("slurm-{job}"),
             None => format!("{:032x}", root.host.random().map_err(failed)?),
         };
-        let keeper = Keeper {
+        let heartbeat = Heartbeat {
             root: root.clone(),
             places: folders(root).iter().map(|f| f.join(&name)).collect(),
             record: Record {
@@ -206,8 +206,8 @@ impl Presence {
             asked: Arc::default(),
             told: None,
         };
-        let (asked, (calls, received)) = (keeper.asked.clone(), mpsc::channel());
-        sync::spawn("stepkeep-presence", move || keeper.run(&received)).map_err(failed)?;
+        let (asked, (calls, received)) = (heartbeat.asked.clone(), mpsc::channel());
+        sync::spawn("stepkeep-presence", move || heartbeat.run(&received)).map_err(failed)?;
         Ok(Self { asked, calls })
     }
 
@@ -229,7 +229,7 @@ impl Presence {
     }
 }
 
-struct Keeper {
+struct Heartbeat {
     root: Root,
     /// Where the record may lie, nearest first.
     places: Vec<PathBuf>,
@@ -239,7 +239,7 @@ struct Keeper {
     told: Option<Holder>,
 }
 
-impl Keeper {
+impl Heartbeat {
     fn run(mut self, calls: &Receiver<(Call, Sender<()>)>) {
         let _ = Supervisor::all(&self.root);
         let (mut place, mut renewed) = (self.renew(), Instant::now());

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use super::roots;
+use super::survey as roots;
 use crate::store::{Root, Writers};
 use crate::sys::host::{Liveness, Process};
 use crate::usage::{Tree, field, text};

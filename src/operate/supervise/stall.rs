@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use super::roots;
+use super::survey as roots;
 use crate::events;
 use crate::store::Root;
 use crate::sys::sync;

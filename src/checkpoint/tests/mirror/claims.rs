@@ -144,7 +144,7 @@ fn reservation_that_cannot_be_given_back_is_warned_of() {
 #[test]
 fn live_run_uploads_nothing_while_it_yields() {
     let (here, server) = (machine(), Server::default());
-    let (config, read) = switched(&server, Fate::Held, |verb, _| verb == Verb::Get);
+    let (config, read) = switched(&server, Fate::Blocked, |verb, _| verb == Verb::Get);
     let live = Attempt::start(&here.process(), config, 6).mirrored_steps(1);
     let _starting = starting(&server, 6);
     let live = live.steps(1);

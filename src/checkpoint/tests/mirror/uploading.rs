@@ -50,7 +50,7 @@ fn mirror_is_whole_wherever_an_upload_is_cut_off() {
 #[test]
 fn slow_mirror_never_blocks_skips_to_the_newest_and_keeps_what_it_reads() {
     let (machine, server) = (machine(), Server::default());
-    let (config, slow) = switched(&server, Fate::Held, is_put);
+    let (config, slow) = switched(&server, Fate::Blocked, is_put);
     let attempt = Attempt::start(&machine.process(), config.keep_every(4), 11);
     slow.set(true);
     let attempt = attempt.steps(1);
@@ -79,7 +79,7 @@ fn slow_mirror_never_blocks_skips_to_the_newest_and_keeps_what_it_reads() {
 #[test]
 fn generation_that_was_pinned_for_an_upload_is_no_surplus_to_warn_of() {
     let (machine, server) = (machine(), Server::default());
-    let (config, slow) = switched(&server, Fate::Held, is_put);
+    let (config, slow) = switched(&server, Fate::Blocked, is_put);
     let attempt = Attempt::start(&machine.process(), config, 9);
     slow.set(true);
     let attempt = attempt.steps(1);
@@ -118,7 +118,7 @@ fn outage_warns_once_and_the_mirror_catches_up() {
 #[test]
 fn stop_waits_only_its_time_and_says_that_the_mirror_is_behind() {
     let (machine, server) = (machine(), Server::default());
-    let (config, slow) = switched(&server, Fate::Held, is_put);
+    let (config, slow) = switched(&server, Fate::Blocked, is_put);
     let config = config.mirror_wait(Duration::from_millis(5));
     let attempt = Attempt::start(&machine.process(), config, 6).mirrored_steps(1);
     slow.set(true);
@@ -139,7 +139,7 @@ fn stop_waits_only_its_time_and_says_that_the_mirror_is_behind() {
 #[test]
 fn abort_ends_the_wait_for_the_mirror() {
     let (server, abort) = (Server::default(), Arc::<AtomicBool>::default());
-    let (config, slow) = switched(&server, Fate::Held, is_put);
+    let (config, slow) = switched(&server, Fate::Blocked, is_put);
     let attempt = Attempt::start(&machine().process(), config.abort_on(abort.clone()), 1);
     slow.set(true);
     let attempt = attempt.steps(1);
@@ -153,7 +153,7 @@ fn abort_ends_the_wait_for_the_mirror() {
 #[test]
 fn damaged_object_is_never_uploaded() {
     let (machine, server) = (machine(), Server::default());
-    let (config, slow) = switched(&server, Fate::Held, is_put);
+    let (config, slow) = switched(&server, Fate::Blocked, is_put);
     let attempt = Attempt::start(&machine.process(), config, 3);
     slow.set(true);
     let attempt = attempt.steps(1);
@@ -178,7 +178,7 @@ fn damaged_object_is_never_uploaded() {
 fn damage_that_the_uploader_finds_is_healed_or_ends_the_run() {
     for (steps, heals) in [(2, false), (4, false), (4, true)] {
         let (machine, server) = (machine(), Server::default());
-        let (config, slow) = switched(&server, Fate::Held, is_put);
+        let (config, slow) = switched(&server, Fate::Blocked, is_put);
         let attempt = Attempt::start(&machine.process(), config.background(false), steps);
         slow.set(true);
         let mut attempt = attempt.steps(1);
@@ -266,7 +266,7 @@ fn kept_generations_go_up_although_the_mirror_never_catches_up() {
         let take =
             || allowed.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |n| n.checked_sub(1));
         if verb == Verb::Put && key == HEAD && take().is_err() {
-            Fate::Held
+            Fate::Blocked
         } else {
             Fate::Done
         }
@@ -293,7 +293,7 @@ fn kept_generations_go_up_although_the_mirror_never_catches_up() {
 #[test]
 fn wait_for_the_mirror_ends_at_the_deadline() {
     let server = Server::default();
-    let (config, slow) = switched(&server, Fate::Held, is_put);
+    let (config, slow) = switched(&server, Fate::Blocked, is_put);
     let config = config
         .mirror_wait(Duration::MAX)
         .deadline(Deadline::After(Duration::ZERO));

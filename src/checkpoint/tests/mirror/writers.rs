@@ -109,7 +109,7 @@ fn writer_that_wakes_after_a_takeover_deletes_no_later_key() {
         // The first list comes before its next try.
         Verb::List if std::mem::replace(&mut listed, true) => {
             hit.store(true, Ordering::SeqCst);
-            Fate::Held
+            Fate::Blocked
         }
         _ => Fate::Done,
     });

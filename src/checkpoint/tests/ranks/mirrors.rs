@@ -82,7 +82,7 @@ fn generation_that_all_mirrors_hold_stays_however_far_some_get_ahead() {
             let is_slow = rank.number == 1;
             rank.config = mirrored_with(&server, move |verb, key| {
                 let is_held = is_slow && verb == Verb::Put && key.matches('/').count() == 3;
-                if is_held { Fate::Held } else { Fate::Done }
+                if is_held { Fate::Blocked } else { Fate::Done }
             });
             let server = server.clone();
             rank.before_step = Box::new(move |_, _, handle| {

@@ -2,9 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use super::attempt::Ending;
-use super::roots::{self, JobRoot, Survey};
-use super::{POLL, Signals, Supervision, Verdict};
+use super::attempt::Exit;
+use super::survey::{JobRoot, Survey};
+use super::{POLL, Signals, Supervision, Verdict, survey as roots};
 use crate::StopReason;
 use crate::events::{self, Cause, Event};
 use crate::looper::STOPPED;
@@ -14,24 +14,20 @@ use crate::sys::host::Liveness;
 
 impl Supervision<'_> {
     /// Records how an attempt ended, and returns the wait before the next.
-    pub(super) fn judge(
-        &mut self,
-        mut ending: Ending,
-        signals: Signals,
-    ) -> Result<Duration, Verdict> {
-        self.dying = ending.dying.take();
+    pub(super) fn judge(&mut self, mut exit: Exit, signals: Signals) -> Result<Duration, Verdict> {
+        self.dying = exit.dying.take();
         // Slurm would call the job completed, though a script around it may have hidden its code.
-        let is_in_doubt = self.allocation.is_some() && ending.code == 0;
+        let is_in_doubt = self.allocation.is_some() && exit.code == 0;
         if is_in_doubt {
-            self.linger(&mut ending, signals, DEAD_AFTER, |holder| holder.is_none());
+            self.linger(&mut exit, signals, DEAD_AFTER, |holder| holder.is_none());
         }
         let before = std::mem::take(&mut self.survey);
-        let rival = self.rival(&mut ending, &before, signals);
+        let rival = self.rival(&mut exit, &before, signals);
         let now = Survey::of(self.root);
-        let inbox = &ending.inbox;
-        self.is_held = rival.is_some() || inbox.met_rival() || now.was_taken(inbox, &before);
+        let inbox = &exit.inbox;
+        self.is_occupied = rival.is_some() || inbox.met_rival() || now.was_taken(inbox, &before);
         let was_kept_out = inbox.blocked().is_some() && !inbox.has_opened;
-        let has_traces = !self.is_held && !was_kept_out;
+        let has_traces = !self.is_occupied && !was_kept_out;
         let own = now.opened_since(&before).filter(|_| has_traces);
         let status = own.and_then(|job| job.status.as_ref());
         let stop = status.filter(|_| own.is_some_and(|job| job.has_stop_since(&before)));
@@ -41,15 +37,15 @@ impl Supervision<'_> {
 
         let has_complained = inbox.error().or(inbox.blocked()).is_some();
         let is_hidden =
-            is_in_doubt && status.map_or(has_complained || self.is_held, has_steps_left);
+            is_in_doubt && status.map_or(has_complained || self.is_occupied, has_steps_left);
         if is_hidden && !is_stopped {
-            ending.failure = Some(match inbox.error() {
+            exit.failure = Some(match inbox.error() {
                 Some(error) => (Cause::Error, format!("failed: {error}")),
                 None => (Cause::Exit, "exited with 0 before its run finished".into()),
             });
         }
         // One that failed or was stopped may not have got that far.
-        let was_left_alone = ending.failure.is_none() && ending.signal.is_none() && !is_asked;
+        let was_left_alone = exit.failure.is_none() && exit.signal.is_none() && !is_asked;
         if was_left_alone && own.is_none() && !inbox.has_opened {
             events::warn(&format!(
                 "the job never opened {}; give `stepkeep run` the folder that it checkpoints into",
@@ -60,12 +56,12 @@ impl Supervision<'_> {
         let seen = rival.filter(|_| !inbox.has_any());
         let blocked = (inbox.blocked().map(String::from))
             .or_else(|| Some(seen?.busy(self.root).to_string()))
-            .filter(|_| matches!(ending.failure, Some((Cause::Error | Cause::Exit, _))));
+            .filter(|_| matches!(exit.failure, Some((Cause::Error | Cause::Exit, _))));
         self.last_seen = status.and_then(|status| status.last_seen.clone());
         let failure =
             (blocked.as_ref()).map(|why| (Cause::Error, format!("could not begin: {why}")));
         let furthest = now.furthest().filter(|_| !is_stopped);
-        self.last_failure = (failure.as_ref().or(ending.failure.as_ref()))
+        self.last_failure = (failure.as_ref().or(exit.failure.as_ref()))
             .map(|(cause, how)| self.explain(*cause, how, own, furthest));
         let advanced = has_traces && now.steps() > before.steps();
         // Again, so that what was just recorded is not taken for the next attempt's traces.
@@ -74,10 +70,10 @@ impl Supervision<'_> {
         // Also if a launcher, such as torchrun, has turned 75 into another code.
         let code = match is_stopped || is_hidden {
             true => STOPPED,
-            false => ending.code,
+            false => exit.code,
         };
-        let failure = match (&self.last_failure, ending.signal) {
-            _ if ending.code == 0 && !is_hidden => return Err(Verdict::Finished),
+        let failure = match (&self.last_failure, exit.signal) {
+            _ if exit.code == 0 && !is_hidden => return Err(Verdict::Finished),
             (_, Some(_)) if is_asked => return Err(Verdict::Stopped(code)),
             (_, Some(_)) => return Err(Verdict::Unfinished(code)),
             (Some(failure), None) if !is_asked && !is_stopped && self.dying.is_none() => failure,
@@ -100,7 +96,7 @@ impl Supervision<'_> {
                 .after_failure(advanced, now.has_root(), &self.root.path),
         };
         let wait = next.map_err(Verdict::GaveUp)?;
-        let when = match self.is_held {
+        let when = match self.is_occupied {
             true => "once the root is free".into(),
             false => format!("in {} s", wait.as_secs()),
         };
@@ -109,8 +105,8 @@ impl Supervision<'_> {
     }
 
     /// The live writer that is not the attempt's, where the attempt has not named its own.
-    fn rival(&mut self, ending: &mut Ending, before: &Survey, signals: Signals) -> Option<Holder> {
-        if ending.inbox.has_opened {
+    fn rival(&mut self, exit: &mut Exit, before: &Survey, signals: Signals) -> Option<Holder> {
+        if exit.inbox.has_opened {
             return None;
         }
         let holder = self.holder()?;
@@ -121,9 +117,8 @@ impl Supervision<'_> {
         let has_renewed = |now: Option<Holder>| {
             now.is_some_and(|now| now.is_same(&holder) && now.renewed_ms != holder.renewed_ms)
         };
-        (before.knows(&holder.attempt())
-            || self.linger(ending, signals, RENEWED_WITHIN, has_renewed))
-        .then_some(holder)
+        (before.knows(&holder.attempt()) || self.linger(exit, signals, RENEWED_WITHIN, has_renewed))
+            .then_some(holder)
     }
 
     pub(super) fn holder(&self) -> Option<Holder> {
@@ -133,16 +128,16 @@ impl Supervision<'_> {
     /// Watches the holder for a while, if there is time. Returns whether it became as `is_awaited`.
     fn linger(
         &mut self,
-        ending: &mut Ending,
+        exit: &mut Exit,
         signals: Signals,
         limit: Duration,
         is_awaited: impl Fn(Option<Holder>) -> bool,
     ) -> bool {
         let began = Instant::now();
         while !is_awaited(self.holder()) {
-            ending.signal = ending.signal.or_else(&mut *signals);
+            exit.signal = exit.signal.or_else(&mut *signals);
             let is_late = (self.allocation.as_mut()).is_some_and(|a| a.is_out_of_time());
-            if is_late || ending.signal.is_some() || began.elapsed() >= limit {
+            if is_late || exit.signal.is_some() || began.elapsed() >= limit {
                 return false;
             }
             std::thread::sleep(POLL);
@@ -163,7 +158,7 @@ impl Supervision<'_> {
         let mut said = own.into_iter().flat_map(JobRoot::last_words);
         match said.find(|said| cause == Cause::Exit || *said == message) {
             Some(said) => message = said.into(),
-            None if self.is_held => {}
+            None if self.is_occupied => {}
             None => furthest.into_iter().for_each(|furthest| {
                 let event = Event::attempt_ended(0, cause, &message);
                 let event = event.with("last_seen", &self.last_seen);

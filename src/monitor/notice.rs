@@ -15,7 +15,7 @@ pub(crate) const VARIABLE: &str = "STEPKEEP_REPORTS";
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Report {
+pub(crate) enum Notice {
     /// It holds this root, as the writer with this token.
     Opened(PathBuf, String),
     /// It could not begin its run, for this reason.
@@ -31,7 +31,7 @@ fn resolved(root: &Path) -> PathBuf {
     root.canonicalize().unwrap_or_else(|_| root.into())
 }
 
-impl Report {
+impl Notice {
     pub(crate) fn opened(root: &Path, token: &str) -> Self {
         Self::Opened(resolved(root), token.into())
     }

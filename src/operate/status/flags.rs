@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::log::LoggedEvent;
 use super::recent::Recent;
-use super::status::{State, Status};
-use super::supervise::Restarter;
+use super::{State, Status};
 use crate::monitor::Pulse;
+use crate::operate::log::LoggedEvent;
+use crate::operate::supervise::Restarter;
 use crate::store::Writers;
 
 /// A job with no limit of its own is stalled after this many times its longest recent step.
@@ -37,7 +37,7 @@ pub enum Flag {
     MirrorBehind,
     /// `CURRENT` or the newest manifest is damaged, or the ranks have lost what they agreed on.
     Damaged,
-    /// The root cannot be read. Only [`ls`](super::ls) gives this.
+    /// The root cannot be read. Only [`ls`](crate::operate::ls) gives this.
     Unreadable,
 }
 

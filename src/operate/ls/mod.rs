@@ -1,16 +1,16 @@
 //! Where many runs stand.
 
+mod find;
+
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 
-use super::find;
-use super::status::{Holder, Look, Mirrored, Reading, State, Status};
-use super::trouble::Flag;
+use super::status::{Flag, Holder, Look, Mirrored, Reading, State, Status};
 use crate::error::IoContext;
-use crate::paths::Given;
+use crate::paths::UserPath;
 use crate::store::Patience;
 use crate::sys::pool::Pool;
 use crate::{Error, Result, StopReason};
@@ -86,7 +86,7 @@ pub fn ls(
     options: &ListOptions,
 ) -> Result<Listing> {
     let existing = |folder: &Path| {
-        let given = Given::root(folder);
+        let given = UserPath::root(folder);
         let path = given.check()?;
         path.metadata().at("look at", path)?;
         Ok(path.components().collect())

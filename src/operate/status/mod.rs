@@ -1,15 +1,19 @@
 //! Where a run stands.
 
+mod flags;
+mod recent;
+
 use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
 use serde::Serialize;
 
+use self::flags::Signs;
+pub use self::flags::{Ending, FailedCommits, Flag};
+use self::recent::Recent;
 use super::group::of_group;
-use super::recent::Recent;
 use super::supervise::Restarter;
-use super::trouble::{Ending, FailedCommits, Flag, Signs};
 use super::{read_manifests, root_at};
 use crate::checkpoint::job::Notes;
 use crate::monitor::{LastSeen, Pulse};

@@ -1,13 +1,16 @@
 //! Copying a root's artifacts out of it.
 
+mod destination;
+mod merge;
+
 use std::path::Path;
 
 use serde::Serialize;
 
-use super::target::{Target, publish};
+use self::destination::{Destination, publish};
 use super::{read_steadily, root_at};
 use crate::error::IoContext;
-use crate::paths::Given;
+use crate::paths::UserPath;
 use crate::{Error, Result};
 
 /// How to [`export`]. By default: a finished run, to a folder, replacing nothing.
@@ -66,7 +69,7 @@ pub fn export(
     out: impl AsRef<Path>,
     options: &ExportOptions,
 ) -> Result<Export> {
-    let (path, given) = (root.as_ref(), Given::file(out.as_ref()));
+    let (path, given) = (root.as_ref(), UserPath::file(out.as_ref()));
     let root = root_at(path)?;
     // The report names files as the caller does, unless that was with a `~`.
     let (merged, out) = (given.check()?, out.as_ref());
@@ -98,7 +101,7 @@ pub fn export(
             damaged,
             ..Export::default()
         };
-        let target = Target {
+        let destination = Destination {
             root: &root.path,
             overwrite: options.overwrite,
         };
@@ -106,10 +109,10 @@ pub fn export(
             .parent()
             .filter(|_| options.safetensors)
             .unwrap_or(out);
-        let lock = target.open_folder(folder)?;
+        let lock = destination.open_folder(folder)?;
         let files = match options.safetensors {
-            true => vec![target.merge(snapshot.artifacts(), folder, merged, &mut report)?],
-            false => target.copy(snapshot.artifacts(), out, &mut report)?,
+            true => vec![destination.merge(snapshot.artifacts(), folder, merged, &mut report)?],
+            false => destination.copy(snapshot.artifacts(), out, &mut report)?,
         };
         Ok((report, files, lock))
     })?;

@@ -18,7 +18,7 @@ pub(super) struct Limits {
 
 /// Remembers the live workers that have a slot, in the order of the slots.
 #[derive(Default)]
-pub(super) struct Judge {
+pub(super) struct HealthTracker {
     known: Vec<Known>,
 }
 
@@ -29,7 +29,7 @@ struct Known {
     stalled: Option<u64>,
 }
 
-pub(super) struct Verdict {
+pub(super) struct Findings {
     pub(super) reports: Vec<Report>,
     /// Those that have stalled or died since the last check.
     pub(super) trouble: Vec<Report>,
@@ -37,14 +37,14 @@ pub(super) struct Verdict {
     pub(super) changed: bool,
 }
 
-impl Judge {
+impl HealthTracker {
     pub(super) fn check(
         &mut self,
         memory: &Memory,
         limits: Limits,
         now: &dyn Fn() -> u64,
         sleep: &dyn Fn(Duration),
-    ) -> Verdict {
+    ) -> Findings {
         let dead_after = limits.dead_after.max(2 * BEAT_EVERY).as_millis();
         let has_slot = |view: &View| view.ticket.index() < memory.slots();
         let is_silent = |view: &View, now: u64| {
@@ -88,7 +88,7 @@ impl Judge {
         let who = |known: &Known| (known.ticket, known.member);
         let changed = !known.iter().map(who).eq(self.known.iter().map(who));
         self.known = known;
-        Verdict {
+        Findings {
             reports,
             trouble,
             changed,

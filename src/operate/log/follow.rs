@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
 
-use super::log::{LoggedEvent, merge};
-use super::root_at;
+use super::{LoggedEvent, merge};
+use crate::operate::root_at;
 use crate::store::{History, Journal, Root};
 use crate::{Digest, Error, Result};
 

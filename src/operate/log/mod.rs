@@ -1,10 +1,13 @@
 //! A root's generations, and the events in its journal.
 
+mod follow;
+
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use self::follow::{Follower, follow};
 use super::{group, read_manifests, root_at};
 use crate::store::{History, Journal, Root};
 use crate::usage::Summary;

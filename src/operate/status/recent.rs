@@ -1,10 +1,10 @@
 //! What the end of a root's journal says of its latest attempts.
 
-use super::log::LoggedEvent;
-use super::status::{JOURNAL_BYTES, Mirrored};
-use super::trouble::{Ending, FailedCommits};
+use super::flags::{Ending, FailedCommits};
+use super::{JOURNAL_BYTES, Mirrored};
 use crate::Result;
 use crate::monitor::LastSeen;
+use crate::operate::log::LoggedEvent;
 use crate::store::{Journal, Root};
 
 /// How many of the latest commits set the pace.

@@ -18,14 +18,14 @@ const WATCHED_FOR: Duration = Duration::from_secs(5);
 const POINTS: usize = 301;
 
 #[derive(Clone)]
-pub(super) struct Beacon {
+pub(super) struct PulseWriter {
     pub(super) instruments: Instruments,
     pub(super) plan: Arc<OnceLock<Plan>>,
     pub(super) workspace: Arc<Workspace>,
     pub(super) stall_after: Option<Duration>,
 }
 
-impl Beacon {
+impl PulseWriter {
     /// Returns once `stop` is hung up.
     pub(super) fn run(&self, watchdog: &Watchdog, stop: &Receiver<()>) {
         let (sampler, mut watched, mut written) = (&self.instruments.sampler, None, None);

@@ -8,8 +8,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::{NamedTempFile, TempPath};
 
-use super::export::Export;
-use super::merge;
+use super::{Export, merge};
 use crate::error::IoContext;
 use crate::{Artifacts, Digest, Error, Result};
 
@@ -18,7 +17,7 @@ const TEMP: &str = ".stepkeep-export-";
 /// The longest file name that common file systems take.
 const NAME_BYTES: usize = 255;
 
-pub(super) struct Target<'a> {
+pub(super) struct Destination<'a> {
     pub(super) root: &'a Path,
     pub(super) overwrite: bool,
 }
@@ -26,7 +25,7 @@ pub(super) struct Target<'a> {
 /// A file that is written and synced, and the path that it is meant for.
 pub(super) type Staged = (TempPath, PathBuf);
 
-impl Target<'_> {
+impl Destination<'_> {
     pub(super) fn merge(
         &self,
         artifacts: &Artifacts,
