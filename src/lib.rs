@@ -32,6 +32,7 @@ mod mirror;
 mod monitor;
 pub mod operate;
 mod paths;
+mod root_path;
 mod slurm;
 pub mod state;
 mod store;

@@ -5,9 +5,6 @@ use std::ffi::{CStr, CString, OsStr};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use crate::mirror::is_mirror;
-use crate::store::Root;
-use crate::sys::env::Env;
 use crate::{Error, Result, events};
 
 /// These are known by one slash too, since Python's `Path` and others drop the second.
@@ -21,32 +18,18 @@ const SCHEMES: [&str; 14] = [
 pub(crate) struct UserPath {
     /// Absolute, unless it is empty or the process has no folder.
     pub(crate) path: PathBuf,
-    refusal: Option<String>,
-    warning: Option<String>,
+    pub(crate) refusal: Option<String>,
+    pub(crate) warning: Option<String>,
 }
 
 impl UserPath {
-    pub(crate) fn root(path: &Path) -> Self {
-        let advice = "give a folder as the root, and a bucket as its mirror \
-                      (in Python, mirror=\"s3://bucket/prefix\")";
-        let mut given = Self::new(path, holds_checkpoint, advice);
-        // A run would start at 0 in it, beside all its steps.
-        if is_mirror(&given.path) && !holds_checkpoint(&given.path) {
-            given.refusal = Some(format!(
-                "{} is a mirror, not a root; give it as the mirror of a new root, or `stepkeep pull` it",
-                given.path.display()
-            ));
-        }
-        given
-    }
-
     /// A file or a folder that is no root.
     pub(crate) fn file(path: &Path) -> Self {
         Self::new(path, Path::exists, "give a local path")
     }
 
     /// A path that `is_in_use` under its literal name keeps that meaning.
-    fn new(path: &Path, is_in_use: fn(&Path) -> bool, advice: &str) -> Self {
+    pub(crate) fn new(path: &Path, is_in_use: fn(&Path) -> bool, advice: &str) -> Self {
         let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.into());
         let mut given = Self {
             path: absolute(path),
@@ -94,13 +77,6 @@ impl UserPath {
     }
 }
 
-/// One that cannot be read counts, so that its damage is reported and no run starts afresh.
-fn holds_checkpoint(path: &Path) -> bool {
-    let members = || Root::new(path, Env::real())?.members();
-    let holds = |root: &Root| root.has_generations().unwrap_or(true);
-    path.is_dir() && members().map_or(true, |roots| roots.iter().any(holds))
-}
-
 pub(crate) fn scheme(path: &Path) -> Option<String> {
     let text = path.to_string_lossy();
     let (scheme, rest) = text.split_once(":/")?;
@@ -139,39 +115,4 @@ pub(crate) fn resolve(path: &Path) -> PathBuf {
         )
     };
     (path.ancestors().find_map(resolved)).unwrap_or_else(|| path.into())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_what_reads_as_a_url_is_refused() {
-        let is_refused = |text: &str| UserPath::root(text.as_ref()).check().is_err();
-        for url in ["s3://b/j", "s3:/b/j", "GS:/b", "my+store://b", "file:///j"] {
-            assert!(is_refused(url), "{url}");
-        }
-        for path in ["run:/1", "./s3:/b", "a/s3://b", "12://b", "s3", "s3:b"] {
-            assert!(!is_refused(path), "{path}");
-        }
-    }
-
-    #[test]
-    fn refusal_leaves_credentials_out() {
-        let given = UserPath::root("s3://key:secret@bucket".as_ref());
-        let message = given.check().unwrap_err().to_string();
-        assert!(message.contains("mirror=") && !message.contains("secret"));
-    }
-
-    #[test]
-    fn tilde_is_a_home_only_at_the_start_and_for_a_known_user() {
-        let meant = |text: &str| UserPath::root(text.as_ref());
-        let here = std::env::current_dir().unwrap();
-        assert_eq!(meant("~/x").path, std::env::home_dir().unwrap().join("x"));
-        assert!(meant("~root/x").path.ends_with("root/x"));
-        assert_eq!(meant("./~/x").path, here.join("~/x"));
-        let unknown = meant("~no-such-user/x");
-        assert_eq!(unknown.path, here.join("~no-such-user/x"));
-        assert!(unknown.warning.is_some());
-    }
 }

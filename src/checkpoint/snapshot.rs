@@ -9,11 +9,10 @@ use super::resume::restore::report_fallback;
 use super::stored::Artifacts;
 use crate::devices::Topology;
 use crate::looper::{Plan, StopReason};
-use crate::paths::UserPath;
 use crate::state::Value;
 use crate::store::{Found, History, Root, Shelf};
 use crate::sys::env::Env;
-use crate::{Error, Result, events, store};
+use crate::{Error, Result, events, root_path, store};
 
 /// One whole generation, as [`load`] read it.
 #[derive(Debug, Clone)]
@@ -32,7 +31,7 @@ pub struct Snapshot {
 /// It takes no lease and writes nothing, so it works on a live run and on a read-only copy.
 /// A root with no generation is [`Error::NotFound`].
 pub fn load(root: impl AsRef<Path>) -> Result<Snapshot> {
-    load_in(UserPath::root(root.as_ref()).check()?, Env::real())
+    load_in(root_path::parse(root.as_ref()).check()?, Env::real())
 }
 
 pub(crate) fn load_in(path: &Path, env: Env) -> Result<Snapshot> {

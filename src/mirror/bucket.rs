@@ -1,17 +1,13 @@
 //! An object store, as the mirror sees it.
 
-use std::fmt;
-use std::io;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
+use std::{fmt, io};
 
 use bytes::Bytes;
 
-use super::address::Address;
-use super::patience::Patience;
-use crate::{Error, Result};
+/// How long a writer yields, to however many reservations. Their runs may have been killed.
+pub(super) const RESERVED_FOR: Duration = Duration::from_secs(900);
 
 /// Changes whenever a key's bytes do.
 pub(crate) type Version = String;
@@ -67,7 +63,7 @@ pub(crate) trait Bucket: Send + Sync + fmt::Debug {
 
     /// How long a writer yields to reservations. Only a test has another time.
     fn reserved_for(&self) -> Duration {
-        super::claim::RESERVED_FOR
+        RESERVED_FOR
     }
     /// The server, if there is one.
     fn endpoint(&self) -> Option<&str> {
@@ -80,78 +76,5 @@ pub(crate) trait Bucket: Send + Sync + fmt::Debug {
     /// Leaves the quotes off the ETags of later conditions. Returns whether that changes anything.
     fn unquote_etags(&self) -> bool {
         false
-    }
-}
-
-/// An address, and the way there.
-#[derive(Clone)]
-pub(crate) struct Store {
-    pub(crate) address: Address,
-    pub(super) bucket: Arc<dyn Bucket>,
-    /// Hears the length of each piece of an object that has moved.
-    pub(crate) progress: Arc<dyn Fn(u64) + Send + Sync>,
-    pub(crate) patience: Patience,
-}
-
-impl Store {
-    #[cfg(any(test, feature = "mirror"))]
-    pub(crate) fn new(address: Address, bucket: Arc<dyn Bucket>) -> Self {
-        let progress = Arc::new(|_| ());
-        Self {
-            address,
-            bucket,
-            progress,
-            patience: Patience::default(),
-        }
-    }
-
-    /// It sends nothing yet. Calls fail once `abort` is set.
-    #[cfg(feature = "mirror")]
-    pub(crate) fn connect(address: Address, abort: Option<Arc<AtomicBool>>) -> Result<Self> {
-        let bucket = super::stores::connect(&address, abort)?;
-        Ok(Self::new(address, bucket))
-    }
-
-    #[cfg(not(feature = "mirror"))]
-    pub(crate) fn connect(address: Address, _: Option<Arc<AtomicBool>>) -> Result<Self> {
-        Err(Error::invalid(format!(
-            "cannot use the mirror {address}: stepkeep was built without its feature `mirror`, also called `s3`"
-        )))
-    }
-
-    pub(crate) fn of_rank(&self, rank: usize) -> Self {
-        Self {
-            address: self.address.of_rank(rank),
-            ..self.clone()
-        }
-    }
-
-    /// Makes a call on the key of this name, and again while an outage and the patience last.
-    /// `verb` completes "cannot … URL".
-    pub(super) fn call<T>(
-        &self,
-        verb: &str,
-        name: &str,
-        call: impl Fn(&dyn Bucket, &str) -> io::Result<T>,
-    ) -> Result<T> {
-        let action = || {
-            let server = self.bucket.endpoint().map(|server| format!(" at {server}"));
-            format!(
-                "{verb} {}/{name}{}",
-                self.address,
-                server.unwrap_or_default()
-            )
-        };
-        let key = self.address.key(name);
-        let outcome = (self.patience).wait_for(action, || call(&*self.bucket, &key));
-        outcome.map_err(|cause| Error::system(action(), cause))
-    }
-
-    /// The names below the prefix, with their lengths.
-    pub(super) fn list(&self) -> Result<Vec<(String, u64)>> {
-        let keys = self.call("list", "", |bucket, prefix| bucket.list(prefix))?;
-        let name =
-            |(key, len): (String, _)| Some((key.strip_prefix(&self.address.prefix)?.into(), len));
-        Ok(keys.into_iter().filter_map(name).collect())
     }
 }

@@ -4,26 +4,16 @@
 //! the writer before it goes on with its steps, but publishes nothing. A run that is refused gives
 //! the reservation back. One that is accepted *claims* the mirror, which fences that writer.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::bucket::{Condition, Version};
+use super::bucket::{Condition, RESERVED_FOR, Version};
 use super::head::{HEAD, Head};
 use super::patience::Patience;
-use super::remote::{Mirror, TRIES};
+use super::remote::{Mirror, TRIES, Tokens};
 use crate::store::{Accept, envelope};
 use crate::{Error, Result, events};
-
-/// How long a writer yields, to however many reservations. Their runs may have been killed.
-pub(super) const RESERVED_FOR: Duration = Duration::from_secs(900);
-
-/// What it takes to give a reservation back.
-pub(super) struct Tokens {
-    own: String,
-    /// That of the earlier run whose reservation this one has replaced.
-    replaced: Option<String>,
-}
 
 impl Mirror {
     /// Call [`Mirror::look`] first. It replaces the reservation of an earlier run.
@@ -164,7 +154,7 @@ impl Mirror {
     /// For a mirror that is known to have had a head.
     pub(super) fn read_head(&self) -> Result<(Head, Version)> {
         let why = "it is gone; mount its file system again, or if it was removed, run the job again with a new prefix";
-        Head::read(&self.store)?.ok_or_else(|| self.head_error(why))
+        self.store.read_head()?.ok_or_else(|| self.head_error(why))
     }
 
     /// Leaves the head as it was before the reservation, unless another run has changed it since.
@@ -173,7 +163,7 @@ impl Mirror {
         self.store.bucket.allow_last_calls();
         // Read again, since a later run may have replaced the reservation and restored it.
         let is_own = |(head, _): &(Head, _)| head.reserved_by.as_ref() == Some(&own);
-        if let Some((mut head, version)) = Head::read(&self.store)?.filter(is_own) {
+        if let Some((mut head, version)) = self.store.read_head()?.filter(is_own) {
             (head.reserved_by, self.version) = (replaced, Some(version));
             self.put_head(&head)?;
         }

@@ -2,14 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::bucket::{Store, Version};
 use super::keys::Key;
 use crate::store::{Format, Listed, Manifest, ObjectRef, Retention, Rewound, Unreadable, envelope};
-use crate::{Error, Result};
 
 pub(super) const HEAD: &str = "HEAD";
-/// Room for every step of the longest plan to be retained.
-const MAX_BYTES: usize = 256 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Head {
@@ -60,23 +56,7 @@ impl Held {
 }
 
 impl Head {
-    pub(super) fn read(store: &Store) -> Result<Option<(Self, Version)>> {
-        let found = store.call("read", HEAD, |bucket, key| bucket.get(key, MAX_BYTES))?;
-        let Some((bytes, version)) = found else {
-            return Ok(None);
-        };
-        let root = store.address.as_path();
-        match Self::decode(&bytes) {
-            Ok(head) => Ok(Some((head, version))),
-            Err(why) if envelope::seems_ours(&bytes) => Err(why.at(&root, HEAD)),
-            Err(_) => {
-                let reason = format!("its {HEAD} was written by another tool");
-                Err(Error::Foreign { root, reason })
-            }
-        }
-    }
-
-    fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
+    pub(super) fn decode(bytes: &[u8]) -> Result<Self, Unreadable> {
         let head: Self = envelope::open(bytes)?;
         match (head.generations).is_sorted_by(|a, b| a.listed.cursor > b.listed.cursor) {
             true => Ok(head),

@@ -9,7 +9,7 @@ use std::{fmt, io};
 
 use bytes::Bytes;
 
-use super::bucket::{Bucket, Condition, Part, Version};
+use super::bucket::{Bucket, Condition, Part, RESERVED_FOR, Version};
 use crate::Digest;
 use crate::error::Outage;
 use crate::sys::sync::lock;
@@ -235,7 +235,7 @@ impl Bucket for Client {
     }
 
     fn reserved_for(&self) -> Duration {
-        (self.server.state().reserved_for).unwrap_or(super::claim::RESERVED_FOR)
+        (self.server.state().reserved_for).unwrap_or(RESERVED_FOR)
     }
 
     fn hang_up(&self) {

@@ -1,42 +1,31 @@
-//! Opening a mirror, trying it, and reading it.
+//! Opening a mirror, and reading it.
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::Path;
 use std::time::Instant;
 
 use bytes::Bytes;
 
 use super::address::Address;
-use super::bucket::{Bucket, Condition, Store, Version};
-use super::claim::Tokens;
+use super::bucket::Version;
+use super::connection::Store;
 use super::head::{HEAD, Head, Held};
 use super::keys::{self, Key, Table};
 use super::patience::Patience;
 use crate::store::{
-    Accept, Digest, Manifest, ObjectRef, Unreadable, object_name, other_layout, rank_name, rank_of,
+    Accept, Digest, Manifest, ObjectRef, Unreadable, object_name, other_layout, rank_of,
     split_damage,
 };
 use crate::{Damage, Error, Result};
 
-/// The key on which conditions are tried. It is never deleted, so probes cannot disturb each other.
-const PROBE: &str = "stepkeep-probe";
-const PROBES: usize = 10;
 /// How often a read starts again because a writer has moved on.
 pub(super) const TRIES: usize = 100;
 
-/// Whether a run, or a group's first rank, has used this folder as its mirror.
-pub(crate) fn is_mirror(folder: &Path) -> bool {
-    folder.join(PROBE).exists() || folder.join(rank_name(0)).join(PROBE).exists()
-}
-
-fn read_probe(bucket: &dyn Bucket, key: &str) -> io::Result<Option<(Bytes, Version)>> {
-    bucket.get(key, 1).map_err(|error| match error.kind() {
-        io::ErrorKind::InvalidData => io::Error::other(format!(
-            "{error}; remove {PROBE}, which holds nothing of the job"
-        )),
-        _ => error,
-    })
+/// What it takes to give a reservation back.
+pub(super) struct Tokens {
+    pub(super) own: String,
+    /// That of the earlier run whose reservation this one has replaced.
+    pub(super) replaced: Option<String>,
 }
 
 pub(crate) struct Mirror {
@@ -66,7 +55,7 @@ pub(crate) struct Mirror {
 impl Mirror {
     /// Reads the head, and changes nothing.
     pub(crate) fn open(store: Store) -> Result<Self> {
-        let (mut found, mut ranks) = (Head::read(&store)?, Vec::new());
+        let (mut found, mut ranks) = (store.read_head()?, Vec::new());
         if found.is_none() {
             // A missing bucket reads as a missing key, and some servers create one at a put.
             let names = store.list()?;
@@ -87,7 +76,7 @@ impl Mirror {
                 // A writer may have come meanwhile. It puts a head before any object.
                 let lost = Unreadable::from("is missing, though the prefix holds a run's objects");
                 let lost = || lost.at(&store.address.as_path(), HEAD);
-                found = Some(Head::read(&store)?.ok_or_else(lost)?);
+                found = Some(store.read_head()?.ok_or_else(lost)?);
             }
         }
         let (head, version) = found.unzip();
@@ -112,7 +101,9 @@ impl Mirror {
         let place = &store.address.as_path();
         let mirror = Self::open(rank.map_or(store.clone(), |rank| store.of_rank(rank)))?;
         let is_other = match rank {
-            Some(_) => Head::read(store)?.is_some_and(|(head, _)| head.cursor().is_some()),
+            Some(_) => store
+                .read_head()?
+                .is_some_and(|(head, _)| head.cursor().is_some()),
             None => !mirror.ranks.is_empty(),
         };
         match is_other {
@@ -148,46 +139,6 @@ impl Mirror {
 
     pub(crate) fn agreed(&self) -> &[u64] {
         &self.head.agreed
-    }
-
-    /// Refuses a server on which two writers could both publish.
-    pub(crate) fn probe(&self) -> Result<()> {
-        let unsafe_server = |fault| {
-            Error::invalid(format!(
-                "the server of {} {fault} the conditions of a put, so two writers could overwrite \
-                 each other; use one that honours If-Match and If-None-Match",
-                self.address()
-            ))
-        };
-        let put = |condition: Condition| {
-            let bytes = Bytes::from_static(b"stepkeep tries conditional puts on this key.\n");
-            let put =
-                |bucket: &dyn Bucket, key: &str| bucket.put(key, bytes.clone(), condition.clone());
-            match self.store.call("write", PROBE, put) {
-                Err(Error::Storage { cause, .. }) if cause.kind() == io::ErrorKind::Unsupported => {
-                    Err(unsafe_server("does not implement"))
-                }
-                put => put.map(|version| version.is_some()),
-            }
-        };
-        loop {
-            let stale = Condition::Unchanged(self.store.bucket.unused_version());
-            // Only the first put of all may find the key absent.
-            if (put(Condition::Absent)? && put(Condition::Absent)?) || put(stale)? {
-                return Err(unsafe_server("ignores"));
-            }
-            // More than once, since another probe may come between the two calls.
-            for _ in 0..PROBES {
-                let found = self.store.call("read", PROBE, read_probe)?;
-                if found.map_or(Ok(false), |(_, version)| put(Condition::Unchanged(version)))? {
-                    return Ok(());
-                }
-            }
-            // Ceph takes an ETag only without its quotes. That form has to pass the whole probe.
-            if !self.store.bucket.unquote_etags() {
-                return Err(self.condition_refused());
-            }
-        }
     }
 
     /// Reads the head again. Returns whether it has changed.

@@ -7,7 +7,8 @@ use std::{io, thread};
 
 use bytes::Bytes;
 
-use super::bucket::{Condition, Part, Store};
+use super::bucket::{Condition, Part};
+use super::connection::Store;
 use super::keys::Row;
 use crate::store::{Digest, Incoming, Outgoing, Root, Workspace};
 use crate::sys::sync;

@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use super::address::Address;
-use super::bucket::Store;
+use super::connection::Store;
 use super::patience::{FIRST_PAUSE, LONGEST_PAUSE, Patience};
 use super::remote::Mirror;
 use crate::events::{self, Event};

@@ -1,6 +1,7 @@
 //! Joins a board, a watchdog and a sampler to a run. No commit depends on any of it, and none of
 //! it can fail the run.
 
+mod instruments;
 pub(crate) mod notice;
 mod pulse;
 mod pulse_writer;
@@ -10,6 +11,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub(crate) use instruments::Instruments;
 pub use pulse::LastSeen;
 pub(crate) use pulse::Pulse;
 
@@ -20,32 +22,12 @@ use crate::looper::Plan;
 use crate::store::{Journal, Workspace};
 use crate::sys::host::{Host, OsHost};
 use crate::sys::sync;
-use crate::usage::{GpuUse, Sampler};
-use crate::workers::{Board, Phase, Watchdog, Worker};
+use crate::workers::{Board, Phase, Watchdog};
 
 /// The loop has the first, and the job's own workers can have the rest.
 const SLOTS: usize = 256;
 /// How long a run that ends waits for the monitor, which a GPU driver may be holding up.
 const PATIENCE: Duration = Duration::from_secs(3);
-
-/// The parts that a job can use too.
-#[derive(Clone)]
-pub(crate) struct Instruments {
-    pub(crate) board: Board,
-    pub(crate) worker: Worker,
-    pub(crate) sampler: Sampler,
-}
-
-impl Instruments {
-    /// With no board, and a sampler that has not started.
-    pub(crate) fn idle() -> Self {
-        Self {
-            board: Board::default(),
-            worker: Worker::default(),
-            sampler: Sampler::with_gpus(std::process::id(), GpuUse::OnceOpened),
-        }
-    }
-}
 
 /// The loop's side. It never waits for the monitor, except when it is dropped.
 pub(crate) struct Watch {

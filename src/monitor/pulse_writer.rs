@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use super::Instruments;
+use super::instruments::Instruments;
 use super::pulse::{LastSeen, Pulse};
 use crate::looper::Plan;
 use crate::store::Workspace;

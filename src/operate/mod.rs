@@ -9,6 +9,7 @@ mod diff;
 mod export;
 mod gc;
 mod group;
+mod job_roots;
 mod log;
 mod ls;
 mod pull;
@@ -19,6 +20,7 @@ mod show;
 mod status;
 mod stop;
 mod supervise;
+mod supervisor_records;
 mod top;
 mod verify;
 
@@ -42,25 +44,24 @@ pub use status::{
     status,
 };
 pub use stop::{stop, stop_within};
-#[cfg(feature = "cli")]
-pub(crate) use supervise::Restarter;
 pub use supervise::{Ran, RunOptions, report_failure, run};
+#[cfg(feature = "cli")]
+pub(crate) use supervisor_records::Restarter;
 pub use top::{Top, top};
 pub use verify::{DamageFound, Verification, verify};
 #[cfg(test)]
 pub(crate) use {pull::pull_from, push::push_to};
 
 pub use crate::monitor::LastSeen;
-use crate::paths::UserPath;
 use crate::store::{History, Root};
 use crate::sys::env::Env;
-use crate::{Error, Result};
+use crate::{Error, Result, root_path};
 
 /// How often a reader starts again because a writer has moved on.
 const TRIES: usize = 100;
 
 fn root_at(path: &Path) -> Result<Root> {
-    Root::new(UserPath::root(path).check()?, Env::real())
+    Root::new(root_path::parse(path).check()?, Env::real())
 }
 
 /// Runs `read` on the root's generations, and again if it failed while a writer moved on.

@@ -4,10 +4,10 @@ use std::io;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use super::root_at;
 use super::status::Holder;
 use super::supervise::survey::Survey;
-use super::supervise::{Supervisor, survey as roots};
+use super::supervisor_records::Supervisor;
+use super::{job_roots, root_at};
 use crate::store::History;
 use crate::{Error, Result};
 
@@ -43,7 +43,7 @@ fn ask(root: &Path, wait: Option<Duration>) -> Result<Holder> {
     for supervisor in Supervisor::all(root) {
         supervisors.extend(supervisor.ask_to_stop(root)?.then_some(supervisor));
     }
-    let (members, mut live) = (roots::members(root)?, Vec::new());
+    let (members, mut live) = (job_roots::members(root)?, Vec::new());
     for member in &members {
         live.extend(member.writers()?.live.map(|holder| (member, holder)));
     }

@@ -4,9 +4,9 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::log::{self, LoggedEvent};
+use super::log::{self, JOURNAL_BYTES, LoggedEvent};
 use super::root_at;
-use super::status::{JOURNAL_BYTES, State, Status, pulse, status};
+use super::status::{State, Status, pulse, status};
 use crate::Result;
 use crate::usage::Reading;
 use crate::workers::Report;

@@ -9,7 +9,6 @@ use super::history::History;
 use super::pace::Pace;
 use super::probe::Probe;
 use super::reading::Reading;
-use super::window::Readings;
 use crate::sys::host::{Host, OsHost};
 use crate::sys::process_local::ProcessLocal;
 use crate::sys::sync::lock;
@@ -24,6 +23,9 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(10);
 /// from ending. In a forked child it has no readings.
 #[derive(Clone)]
 pub struct Sampler(Arc<ProcessLocal<Handle>>);
+
+/// Those of one window.
+pub(super) type Readings = Mutex<Vec<Reading>>;
 
 /// Stops the thread when dropped.
 struct Handle(Arc<Shared>);

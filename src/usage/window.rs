@@ -1,13 +1,11 @@
 //! A stretch of readings that the caller begins and ends.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::reading::Reading;
-use super::sampler::Sampler;
+use super::sampler::{Readings, Sampler};
 use super::summary::Summary;
 use crate::sys::sync::lock;
-
-pub(super) type Readings = Mutex<Vec<Reading>>;
 
 /// Keeps every reading of its sampler from its start until it is split or dropped, however long
 /// that is.

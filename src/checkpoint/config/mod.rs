@@ -18,7 +18,7 @@ use crate::devices::{DeviceCheck, Topology};
 use crate::mirror::{Address, Patience, Store};
 use crate::paths::UserPath;
 use crate::store::Retention;
-use crate::{Error, Result};
+use crate::{Error, Result, root_path};
 
 /// Where and how to checkpoint. None of this is part of the identity, so it may differ from one
 /// attempt to the next, except for the devices.
@@ -76,7 +76,7 @@ impl Config {
     /// when the checkpoint opens; see [`Config::mirror`].
     pub fn new(root: impl Into<PathBuf>) -> Self {
         Self {
-            root: UserPath::root(&root.into()),
+            root: root_path::parse(&root.into()),
             resume: Resume::default(),
             interval: Interval::default(),
             retention: Retention::default(),

@@ -17,8 +17,7 @@ use signal_hook::iterator::Signals;
 use self::screen::Screen;
 use super::output::{Code, Output};
 use crate::operate::{self, State, Top};
-use crate::paths::UserPath;
-use crate::{Error, Result};
+use crate::{Error, Result, root_path};
 
 const REFRESH: Duration = Duration::from_millis(500);
 /// The size of the one frame that is printed where there is no terminal.
@@ -32,7 +31,7 @@ pub(super) struct Args {
 
 pub(super) fn run(Args { root }: &Args, out: &mut Output) -> Result<Code> {
     // Once, so that no warning is written over the screen.
-    let given = UserPath::root(root);
+    let given = root_path::parse(root);
     let path = given.check()?;
     let mut top = operate::top(path)?;
     if !out.is_json() && io::stdout().is_terminal() {

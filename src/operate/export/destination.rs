@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 
 use tempfile::{NamedTempFile, TempPath};
 
-use super::{Export, merge};
+use super::merge;
+use super::report::Export;
 use crate::error::IoContext;
 use crate::{Artifacts, Digest, Error, Result};
 

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::Export;
+use super::report::Export;
 use crate::error::IoContext;
 use crate::state::tensor_file;
 use crate::{Artifacts, Error, Result, Stored};

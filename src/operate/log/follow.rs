@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::path::Path;
 
-use super::{LoggedEvent, merge};
+use super::event::{LoggedEvent, merge};
 use crate::operate::root_at;
 use crate::store::{History, Journal, Root};
 use crate::{Digest, Error, Result};

@@ -8,12 +8,11 @@ use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 
-use super::status::{Flag, Holder, Look, Mirrored, Reading, State, Status};
+use super::status::{Detail, Flag, Holder, Mirrored, State, Status, WriterCheck};
 use crate::error::IoContext;
-use crate::paths::UserPath;
 use crate::store::Patience;
 use crate::sys::pool::Pool;
-use crate::{Error, Result, StopReason};
+use crate::{Error, Result, StopReason, root_path};
 
 /// More than most machines have cores, since on a shared file system they mostly wait.
 const THREADS: usize = 16;
@@ -86,29 +85,28 @@ pub fn ls(
     options: &ListOptions,
 ) -> Result<Listing> {
     let existing = |folder: &Path| {
-        let given = UserPath::root(folder);
+        let given = root_path::parse(folder);
         let path = given.check()?;
         path.metadata().at("look at", path)?;
         Ok(path.components().collect())
     };
     let folders = folders.into_iter().map(|folder| existing(folder.as_ref()));
     let found = find::roots(folders.collect::<Result<_>>()?);
-    let reading = Reading {
+    let detail = Detail {
         size: false,
         stall_after: options.stall,
     };
     let pool = Pool::new("stepkeep-ls", THREADS)?;
     // All writers first, so that those in doubt share one wait, and the roots are read during it.
-    let looks = pool.try_map(found, |(path, root)| Ok((path, root.and_then(Look::at))))?;
+    let looks = pool.try_map(found, |(path, root)| {
+        Ok((path, root.and_then(WriterCheck::at)))
+    })?;
     let read = pool.try_map(looks, |(path, look)| {
-        Ok((
-            path,
-            look.and_then(|look| Ok((look.status(reading)?, look))),
-        ))
+        Ok((path, look.and_then(|look| Ok((look.status(detail)?, look)))))
     })?;
     let roots = pool.try_map(read, |(path, read)| {
         let status = read.and_then(|(status, mut look)| match look.confirm(Patience::Pulse)? {
-            true => look.status(reading),
+            true => look.status(detail),
             false => Ok(status),
         });
         Ok(ListedRoot::new(path, status))

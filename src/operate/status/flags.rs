@@ -1,15 +1,12 @@
 //! What is wrong with a run, and needs a person.
 
-use std::fmt;
 use std::time::Duration;
 
-use serde::Serialize;
-
 use super::recent::Recent;
-use super::{State, Status};
+use super::report::{Ending, Flag, State, Status};
 use crate::monitor::Pulse;
 use crate::operate::log::LoggedEvent;
-use crate::operate::supervise::Restarter;
+use crate::operate::supervisor_records::Restarter;
 use crate::store::Writers;
 
 /// A job with no limit of its own is stalled after this many times its longest recent step.
@@ -22,86 +19,15 @@ const SILENT_MS: u64 = 10_000;
 /// How long a running job's commit may wait for its upload.
 const MIRROR_LAG_MS: u64 = 30 * 60 * 1000;
 
-/// A reason for a person to look at a run.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Flag {
-    /// It has not advanced for too long, or was killed for that and has not committed since.
-    Stalled,
-    /// It ended before it was done, and nobody had asked it to.
-    Dead,
-    /// Its commits fail, its last attempt failed, or its supervisor gave up.
-    Failing,
-    /// The mirror lacks durable steps, and is not catching up.
-    MirrorBehind,
-    /// `CURRENT` or the newest manifest is damaged, or the ranks have lost what they agreed on.
-    Damaged,
-    /// The root cannot be read. Only [`ls`](crate::operate::ls) gives this.
-    Unreadable,
-}
-
-impl Flag {
-    pub(crate) const ALL: [Self; 6] = [
-        Self::Stalled,
-        Self::Dead,
-        Self::Failing,
-        Self::MirrorBehind,
-        Self::Damaged,
-        Self::Unreadable,
-    ];
-}
-
-impl fmt::Display for Flag {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::MirrorBehind => f.pad("mirror behind"),
-            other => f.pad(&format!("{other:?}").to_lowercase()),
-        }
-    }
-}
-
-/// Why an attempt ended badly.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Ending {
-    /// `error`, `exit`, `signal`, `out_of_memory` or `stall`. A later release may add others.
-    pub cause: String,
-    /// It in words.
-    pub message: String,
-    /// When it was recorded, in milliseconds since 1970.
-    pub time_ms: u64,
-}
-
-impl Ending {
-    pub(super) fn of(event: &LoggedEvent) -> Option<Self> {
-        (event.name() == "attempt_ended").then(|| Self {
-            cause: event.detail("cause").unwrap_or_default(),
-            message: event.message.clone(),
-            time_ms: event.time_ms,
-        })
-    }
-}
-
-/// Commits that failed in a row.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct FailedCommits {
-    /// How many.
-    pub count: usize,
-    /// Why the latest did.
-    pub error: String,
-}
-
 /// What a root's flags are judged by, besides its status.
-pub(super) struct Signs<'a> {
+pub(super) struct Evidence<'a> {
     pub(super) recent: &'a Recent,
     pub(super) writers: &'a Writers,
     pub(super) pulse: Option<&'a Pulse>,
     pub(super) now_ms: u64,
 }
 
-impl Signs<'_> {
+impl Evidence<'_> {
     pub(super) fn quiet_s(&self) -> Option<f64> {
         let frozen = self.writers.live.as_ref()?.frozen;
         match (self.pulse.and_then(|pulse| pulse.quiet_s), frozen) {

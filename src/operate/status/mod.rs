@@ -1,162 +1,38 @@
 //! Where a run stands.
 
 mod flags;
+mod ranks;
 mod recent;
+mod report;
 
-use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
-use serde::Serialize;
-
-use self::flags::Signs;
-pub use self::flags::{Ending, FailedCommits, Flag};
+use self::flags::Evidence;
+use self::ranks::of_group;
 use self::recent::Recent;
-use super::group::of_group;
-use super::supervise::Restarter;
+pub use self::report::{
+    Ending, FailedCommits, Flag, Holder, Mirrored, RankStatus, RetainedGeneration, State, Status,
+};
+use super::supervisor_records::Restarter;
 use super::{read_manifests, root_at};
 use crate::checkpoint::job::Notes;
-use crate::monitor::{LastSeen, Pulse};
+use crate::monitor::Pulse;
 use crate::store::{History, Manifest, Patience, Root, Sighting, Writers};
 use crate::{Error, Result, StopReason};
 
-/// Enough of the journal for the last few hundred commits.
-pub(super) const JOURNAL_BYTES: u64 = 256 << 10;
-
-/// What became of a root's last run.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum State {
-    /// Nothing is committed, and nothing is running.
-    Empty,
-    /// A live process holds the root.
-    Running,
-    /// It stopped on request, perhaps after its last step and before its export.
-    Stopped,
-    /// It was killed, failed or was rewound, and steps are left.
-    Interrupted,
-    /// Every step is durable.
-    Finished,
-}
-
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-/// The process that holds a root.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Holder {
-    /// Its pid on its own host.
-    pub pid: u32,
-    /// That host's name.
-    pub host: String,
-}
-
-/// A generation that `CURRENT` lists.
-#[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
-pub struct RetainedGeneration {
-    /// How many steps it has finished.
-    pub cursor: usize,
-}
-
-/// How far a root's mirror is, as the last run, push or pull saw it.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Mirrored {
-    /// Where it is.
-    pub url: String,
-    /// How many steps it holds.
-    pub cursor: usize,
-}
-
-/// One rank of a group.
-#[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
-pub struct RankStatus {
-    /// Its number.
-    pub rank: usize,
-    /// Its own root.
-    #[serde(flatten)]
-    pub status: Status,
-}
-
-/// What [`status`] found. For a group, the cursor and the generations are those that all the ranks
-/// which are there hold from one attempt.
-#[derive(Debug, Clone, Serialize)]
-#[non_exhaustive]
-pub struct Status {
-    /// What became of the last run.
-    pub state: State,
-    /// Why it stopped. It is `Operator` whenever one had asked, however the run then ended.
-    pub stop_reason: Option<StopReason>,
-    /// How many steps are durable.
-    pub cursor: usize,
-    /// The length of the plan, if it is known yet.
-    pub steps: Option<usize>,
-    /// Newest first.
-    pub generations: Vec<RetainedGeneration>,
-    /// Who is running.
-    pub holder: Option<Holder>,
-    /// The seconds since the newest generation was written.
-    pub last_commit_age_s: Option<f64>,
-    /// The seconds that the steps after the cursor take, at the pace of the latest ones.
-    pub time_left_s: Option<f64>,
-    /// What the root takes on the disk.
-    pub size_bytes: u64,
-    /// Whether that comes from a sample, because the root has very many files.
-    pub size_is_estimate: bool,
-    /// Whether the newest manifest is damaged, or the ranks have lost what they agreed on. Only
-    /// [`verify`](super::verify) looks further.
-    pub damaged: bool,
-    /// Why the last attempt failed, if it said.
-    pub last_error: Option<String>,
-    /// Why the last attempt ended, if that was badly and is on record. While the job runs, it is
-    /// the latest attempt before this one that did.
-    pub last_ending: Option<Ending>,
-    /// Why the supervisor gave the job up, if nothing has been started since.
-    pub gave_up: Option<String>,
-    /// The commits that the last attempt has failed to make since it last made one.
-    pub failed_commits: Option<FailedCommits>,
-    /// The seconds since a running job advanced, while it is inside a step.
-    pub quiet_s: Option<f64>,
-    /// What needs a person.
-    pub flags: Vec<Flag>,
-    /// How many attempts have begun since the last commit.
-    #[serde(skip)]
-    pub(crate) attempts_since_commit: usize,
-    /// Whether an operator has asked the last attempt to stop.
-    #[serde(skip)]
-    pub(crate) asked_to_stop: bool,
-    /// What will go on with a job that has ended before it was done.
-    #[serde(skip)]
-    pub(crate) restarter: Option<Restarter>,
-    /// What the run is doing, or was when it was killed or failed.
-    pub last_seen: Option<LastSeen>,
-    /// The mirror, if one was used lately. For a group, the cursor is the lowest of its ranks'.
-    pub mirror: Option<Mirrored>,
-    /// How many ranks the job has, if it is a group that has committed.
-    pub world_size: Option<usize>,
-    /// The ranks that are in this folder, if it is a group's.
-    pub ranks: Vec<RankStatus>,
-}
-
 /// Describes a root from `CURRENT`, one manifest and the end of the journal.
 pub fn status(root: impl AsRef<Path>) -> Result<Status> {
-    let mut look = Look::at(root_at(root.as_ref())?)?;
+    let mut look = WriterCheck::at(root_at(root.as_ref())?)?;
     look.confirm(Patience::Lease)?;
-    look.status(Reading {
+    look.status(Detail {
         size: true,
         stall_after: None,
     })
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Reading {
+pub(super) struct Detail {
     /// Whether to measure the root, which lists its objects.
     pub(super) size: bool,
     /// Takes the place of the job's own limit.
@@ -165,13 +41,13 @@ pub(super) struct Reading {
 
 /// The writers of a root, or of its ranks. They are looked at before all else: a run that ends in
 /// between has then published all that it ever will.
-pub(super) struct Look {
+pub(super) struct WriterCheck {
     is_group: bool,
     roots: Vec<(usize, Root)>,
     sightings: Vec<Sighting>,
 }
 
-impl Look {
+impl WriterCheck {
     pub(super) fn at(root: Root) -> Result<Self> {
         let ranks = root.ranks()?;
         let is_group = !ranks.is_empty();
@@ -193,10 +69,10 @@ impl Look {
         Ok(changed)
     }
 
-    pub(super) fn status(&self, reading: Reading) -> Result<Status> {
+    pub(super) fn status(&self, detail: Detail) -> Result<Status> {
         let mut ranks = Vec::new();
         for ((rank, root), sighting) in self.roots.iter().zip(&self.sightings) {
-            let (rank, status) = (*rank, of_root(root, &sighting.writers(), reading)?);
+            let (rank, status) = (*rank, of_root(root, &sighting.writers(), detail)?);
             if !self.is_group {
                 return Ok(status);
             }
@@ -206,7 +82,7 @@ impl Look {
     }
 }
 
-fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
+fn of_root(root: &Root, writers: &Writers, detail: Detail) -> Result<Status> {
     let Writers { live, died } = writers;
     let (cursors, head, damaged) = read_manifests(root, newest_manifest)?;
     let notes = head.as_ref().and_then(Notes::of);
@@ -221,7 +97,7 @@ fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
         None => notes.as_ref().and_then(|notes| notes.stop),
     };
     let stop = stop.filter(|_| !died && live.is_none() && !recent.has_false_start());
-    let (size_bytes, size_is_estimate) = match reading.size {
+    let (size_bytes, size_is_estimate) = match detail.size {
         true => root.size()?,
         false => (0, true),
     };
@@ -235,7 +111,7 @@ fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
     let left = steps.map(|steps| steps.saturating_sub(cursor) as f64);
     let asked_to_stop = recent.is_asked_to_stop(&root.attempts()?);
     let last_ending = recent.ending(live.is_some());
-    let signs = Signs {
+    let evidence = Evidence {
         recent: &recent,
         writers,
         pulse: pulse.as_ref(),
@@ -255,7 +131,7 @@ fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
             .map(|&c| RetainedGeneration { cursor: c as usize })
             .collect(),
         holder: live.as_ref().map(Holder::of),
-        last_commit_age_s: head.map(|m| signs.now_ms.saturating_sub(m.time_ms) as f64 / 1000.0),
+        last_commit_age_s: head.map(|m| evidence.now_ms.saturating_sub(m.time_ms) as f64 / 1000.0),
         time_left_s: left.zip(recent.pace()).map(|(steps, pace)| steps * pace),
         size_bytes,
         size_is_estimate,
@@ -263,7 +139,7 @@ fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
         last_error: recent.last_error(),
         gave_up: recent.gave_up().filter(|_| live.is_none()),
         failed_commits: recent.failed_commits(),
-        quiet_s: signs.quiet_s(),
+        quiet_s: evidence.quiet_s(),
         flags: Vec::new(),
         attempts_since_commit: recent.attempts_since_commit(),
         asked_to_stop,
@@ -278,7 +154,7 @@ fn of_root(root: &Root, writers: &Writers, reading: Reading) -> Result<Status> {
         world_size: notes.and_then(|notes| notes.world_size),
         ranks: Vec::new(),
     };
-    status.flags = signs.flags(&status, reading.stall_after);
+    status.flags = evidence.flags(&status, detail.stall_after);
     Ok(status)
 }
 
@@ -302,13 +178,4 @@ fn newest_manifest(history: &History) -> Result<(Vec<u64>, Option<Manifest>, boo
         }
     }
     Ok((cursors, None, damaged))
-}
-
-impl Holder {
-    pub(super) fn of(holder: &crate::store::Holder) -> Self {
-        Self {
-            pid: holder.process.pid,
-            host: holder.process.host.clone(),
-        }
-    }
 }

@@ -1,10 +1,9 @@
 //! What the end of a root's journal says of its latest attempts.
 
-use super::flags::{Ending, FailedCommits};
-use super::{JOURNAL_BYTES, Mirrored};
+use super::report::{Ending, FailedCommits, Mirrored};
 use crate::Result;
 use crate::monitor::LastSeen;
-use crate::operate::log::LoggedEvent;
+use crate::operate::log::{JOURNAL_BYTES, LoggedEvent};
 use crate::store::{Journal, Root};
 
 /// How many of the latest commits set the pace.

@@ -8,8 +8,8 @@
 use std::path::Path;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::survey as roots;
 use super::survey::Survey;
+use crate::operate::job_roots;
 use crate::slurm::{self, Job, Standing};
 use crate::{Error, Result, events};
 
@@ -65,7 +65,7 @@ impl Allocation {
                 "the job does not allow it; submit it with `sbatch --requeue`",
             ));
         }
-        let key = format!("{:.8}", roots::digest(root));
+        let key = format!("{:.8}", job_roots::digest(root));
         let note = split_note(&job.comment).1;
         let note = note.filter(|(_, noted)| *noted == key && !survey.was_rewound());
         Ok(Self {

@@ -3,18 +3,25 @@
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitStatus};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use super::allocation::Allocation;
 use super::inbox::Inbox;
 use super::oom::OomCounters;
+use super::options::RunOptions;
 use super::process_tree::ProcessTree;
 use super::stall::Stall;
-use super::{POLL, RunOptions, Signals, survey as roots};
 use crate::events::Cause;
 use crate::looper::STOPPED;
+use crate::operate::job_roots;
 use crate::store::Root;
 use crate::{Result, Signal, slurm};
+
+/// How often the supervisor looks at its job and for signals.
+pub(super) const POLL: Duration = Duration::from_millis(100);
+
+/// Gives the next signal to pass on, if one has come.
+pub(super) type Signals<'a> = &'a mut dyn FnMut() -> Option<Signal>;
 
 /// How an attempt ended.
 pub(super) struct Exit {
@@ -158,7 +165,7 @@ impl<'a> Attempt<'a> {
     fn outlast_wrapper(&mut self, signals: Signals) -> Option<()> {
         // The whole group has had SIGINT.
         let mut pending = Some(self.signal?).filter(|signal| *signal != Signal::Int);
-        let holder = || Some(roots::writers(self.root).ok()?.live?.process.pid);
+        let holder = || Some(job_roots::writers(self.root).ok()?.live?.process.pid);
         let pid = self.processes.sruns().pop().or_else(holder)?;
         while self.processes.running().contains(&pid) && self.check().is_none() {
             if let Some(signal) = pending.take().or_else(&mut *signals) {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::POLL;
+use super::attempt::POLL;
 use crate::events;
 
 /// A hook that hangs would keep the machine's allocation.

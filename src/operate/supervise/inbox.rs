@@ -7,9 +7,9 @@ use std::process::Command;
 
 use tempfile::NamedTempFile;
 
-use super::survey as roots;
 use crate::events;
 use crate::monitor::notice::{Notice, VARIABLE};
+use crate::operate::job_roots;
 use crate::store::Root;
 
 #[derive(Default)]
@@ -40,7 +40,7 @@ impl Inbox {
         };
         Self {
             file,
-            root: roots::real_path(root),
+            root: job_roots::real_path(root),
             ..Self::default()
         }
     }
@@ -86,12 +86,12 @@ impl Inbox {
     }
 
     fn is_watched(&self, path: &Path) -> bool {
-        (path.strip_prefix(&self.root)).is_ok_and(|below| below.iter().all(roots::is_member))
+        (path.strip_prefix(&self.root)).is_ok_and(|below| below.iter().all(job_roots::is_member))
     }
 
     /// The tokens with which the job has opened this root, if it has.
     pub(super) fn writers(&self, root: &Root) -> Option<&Vec<String>> {
-        self.writers.get(&roots::real_path(root))
+        self.writers.get(&job_roots::real_path(root))
     }
 
     /// Whether any report has come.

@@ -25,16 +25,13 @@ use std::time::{Duration, Instant};
 use serde::Serialize;
 
 use self::allocation::{Allocation, Fate};
-use self::attempt::Attempt;
+use self::attempt::{Attempt, POLL, Signals};
 pub use self::options::RunOptions;
 use self::presence::Presence;
-pub(crate) use self::presence::Restarter;
-pub(super) use self::presence::Supervisor;
 use self::process_tree::ProcessTree;
 use self::restarts::Restarts;
-use self::survey as roots;
 use self::survey::Survey;
-use super::root_at;
+use super::{job_roots, root_at};
 use crate::events::{self, Event};
 use crate::looper::STOPPED;
 use crate::monitor::LastSeen;
@@ -43,12 +40,8 @@ use crate::store::Root;
 use crate::sys::host::Liveness;
 use crate::{Result, Signal, workers};
 
-const POLL: Duration = Duration::from_millis(100);
 /// How often to look whether another writer still holds the root.
 const HOLDER_POLL: Duration = Duration::from_secs(1);
-
-/// Gives the next signal to pass on, if one has come.
-type Signals<'a> = &'a mut dyn FnMut() -> Option<Signal>;
 
 /// How [`run`] ended.
 #[derive(Debug, Clone, Serialize)]
@@ -133,12 +126,12 @@ struct Supervision<'a> {
 
 impl<'a> Supervision<'a> {
     fn begin(root: &'a Root, given: &Path, options: &'a RunOptions) -> Result<Self> {
-        if let orphans @ 1.. = process_tree::end_orphans(root, &roots::writers(root)?) {
+        if let orphans @ 1.. = process_tree::end_orphans(root, &job_roots::writers(root)?) {
             events::warn(&format!(
                 "ended what an earlier `stepkeep run` left running ({orphans} processes)"
             ));
         }
-        let holder = roots::writers(root)?.live;
+        let holder = job_roots::writers(root)?.live;
         if let Some(holder) = &holder {
             if root.host.liveness(&holder.process) == Liveness::Alive {
                 return Err(holder.busy(root));
@@ -151,7 +144,7 @@ impl<'a> Supervision<'a> {
         }
         let survey = Survey::of(root);
         let allocation = (options.requeue.then(|| Allocation::find(given, &survey))).transpose()?;
-        let is_over = |run: &&String| holder.is_none() || !roots::attempts(root).contains(run);
+        let is_over = |run: &&String| holder.is_none() || !job_roots::attempts(root).contains(run);
         Ok(Self {
             earlier_run: survey.last_run().filter(is_over).cloned(),
             root,
@@ -267,7 +260,7 @@ impl<'a> Supervision<'a> {
         self.survey = Survey::of(self.root);
         if self.survey.last_run() != self.earlier_run.as_ref()
             && self.survey.has_ended_well()
-            && !roots::writers(self.root).is_ok_and(|w| w.died)
+            && !job_roots::writers(self.root).is_ok_and(|w| w.died)
         {
             self.last_failure = None;
             let why = "another job has finished the run, and may be writing its output";

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
-use super::survey as roots;
+use crate::operate::job_roots;
 use crate::store::{Root, Writers};
 use crate::sys::host::{Liveness, Process};
 use crate::usage::{Tree, field, text};
@@ -31,7 +31,7 @@ pub(super) struct ProcessTree {
 
 /// How the marks of all supervisors of a root begin.
 fn opening(root: &Root) -> String {
-    roots::digest(&roots::real_path(root)) + " "
+    job_roots::digest(&job_roots::real_path(root)) + " "
 }
 
 impl ProcessTree {

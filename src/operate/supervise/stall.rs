@@ -4,8 +4,8 @@ use std::collections::{HashMap, HashSet};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-use super::survey as roots;
 use crate::events;
+use crate::operate::job_roots;
 use crate::store::Root;
 use crate::sys::sync;
 use crate::workers::Board;
@@ -60,7 +60,7 @@ impl Stall {
             limits,
             root: root.clone(),
             boards: Vec::new(),
-            settled: roots::attempts(root).into_iter().collect(),
+            settled: job_roots::attempts(root).into_iter().collect(),
             unwatched: HashMap::new(),
             listing: None,
             opened: false,
@@ -156,7 +156,7 @@ impl Stall {
     fn list(&mut self) -> Option<Vec<String>> {
         let listing = self.listing.take().or_else(|| {
             let (root, (sender, listing)) = (self.root.clone(), mpsc::channel());
-            let list = move || _ = sender.send(roots::attempts(&root));
+            let list = move || _ = sender.send(job_roots::attempts(&root));
             sync::spawn("stepkeep-list", list).ok().map(|_| listing)
         })?;
         let listed = listing.recv_timeout(LISTING);

@@ -2,13 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use super::attempt::Exit;
+use super::attempt::{Exit, POLL, Signals};
 use super::survey::{JobRoot, Survey};
-use super::{POLL, Signals, Supervision, Verdict, survey as roots};
+use super::{Supervision, Verdict};
 use crate::StopReason;
 use crate::events::{self, Cause, Event};
 use crate::looper::STOPPED;
-use crate::operate::{State, Status};
+use crate::operate::{State, Status, job_roots};
 use crate::store::{DEAD_AFTER, Holder, RENEWED_WITHIN};
 use crate::sys::host::Liveness;
 
@@ -122,7 +122,7 @@ impl Supervision<'_> {
     }
 
     pub(super) fn holder(&self) -> Option<Holder> {
-        roots::writers(self.root).ok()?.live
+        job_roots::writers(self.root).ok()?.live
     }
 
     /// Watches the holder for a while, if there is time. Returns whether it became as `is_awaited`.

@@ -1,7 +1,5 @@
 //! The memory under a tensor, and the Rust types that it can be seen as.
 
-use std::panic::{RefUnwindSafe, UnwindSafe};
-
 use bytes::Bytes;
 
 use crate::state::DType;
@@ -34,7 +32,7 @@ pub trait Element: sealed::Cast + Copy + Send + Sync + 'static {
 }
 
 mod sealed {
-    use super::{RefUnwindSafe, UnwindSafe};
+    use std::panic::{RefUnwindSafe, UnwindSafe};
 
     pub trait Storage: Send + Sync + UnwindSafe + RefUnwindSafe {
         fn bytes(&self) -> &[u8];
