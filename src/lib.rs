@@ -50,7 +50,8 @@ pub mod fuzzing;
 mod fuzzing;
 #[cfg(test)]
 mod proof;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(fuzzing, allow(dead_code))]
 mod test_support;
 
 pub use bytes::Bytes;

@@ -1,13 +1,25 @@
-//! Helpers that the unit tests of several modules share.
+//! Helpers that the unit tests of several modules, and the fuzz targets, share.
 
+use std::collections::BTreeMap;
 use std::fmt::Debug;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Level, Metadata, Subscriber};
 
+use crate::store::{CURRENT, OBJECTS};
+use crate::sys::sim::Machine;
 use crate::sys::sync::lock;
+
+impl Machine {
+    /// A root's objects and `CURRENT`: what a refusal must leave alone.
+    pub(crate) fn stored(&self, root: impl AsRef<Path>) -> BTreeMap<PathBuf, Vec<u8>> {
+        let files = [OBJECTS, CURRENT].map(|name| self.files(root.as_ref().join(name)));
+        files.into_iter().flatten().collect()
+    }
+}
 
 /// Bytes that differ for each seed.
 pub(crate) fn noise(seed: u64, len: usize) -> Vec<u8> {

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::explorer::Explorer;
+use super::scenarios::{NO_OMISSION, Scenario, copied, eventful};
 use super::script::Script;
-use super::stories::{NO_OMISSION, Story, copied, eventful};
 use super::{Outcome, report, states_wanted};
 
 #[derive(Default)]
@@ -17,9 +17,9 @@ struct Tally {
 }
 
 impl Tally {
-    fn explore(&mut self, story: Story, script: Script, patience: usize) -> Outcome {
+    fn explore(&mut self, scenario: Scenario, script: Script, patience: usize) -> Outcome {
         let explorer = Explorer::new(script.seed, patience);
-        story(&Arc::new(script), &explorer, NO_OMISSION)?;
+        scenario(&Arc::new(script), &explorer, NO_OMISSION)?;
         self.nested += explorer.recover()?;
         self.states.extend(explorer.states());
         self.points += explorer.points();

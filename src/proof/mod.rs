@@ -5,14 +5,14 @@ mod audit;
 mod crashes;
 mod damage;
 mod explorer;
-mod failures;
-mod hosts;
+mod failing_calls;
 mod mutations;
+mod scenarios;
 mod script;
 mod signature;
-mod stories;
 mod trial;
-mod writers;
+mod two_hosts;
+mod two_writers;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};

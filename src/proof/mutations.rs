@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::explorer::Explorer;
+use super::scenarios::{NO_OMISSION, Omission, Scenario, copied, eventful};
 use super::script::Script;
-use super::stories::{NO_OMISSION, Omission, Story, copied, eventful};
-use super::writers::{Tamper, race};
+use super::two_writers::{Tamper, race};
 use super::{ROOT, in_root};
 use crate::sys::sim::{Call, Fault, Op};
 use crate::test_support::assert_says;
@@ -18,7 +18,7 @@ fn syncs_dir(call: &Call, dir: impl AsRef<Path>) -> bool {
 #[test]
 fn leaving_out_any_kind_of_fsync_loses_a_commit() {
     let (damaged, refused, behind) = ("is listed, but", "is refused", "opens at");
-    let kinds: [(&str, Story, Omission, &str); 9] = [
+    let kinds: [(&str, Scenario, Omission, &str); 9] = [
         (
             "a new object",
             eventful,
@@ -75,13 +75,13 @@ fn leaving_out_any_kind_of_fsync_loses_a_commit() {
         ),
     ];
     let script = Arc::new(Script::new(0));
-    let tell = |story: Story, omit| story(&script, &Explorer::new(0, 4), omit);
+    let tell = |scenario: Scenario, omit| scenario(&script, &Explorer::new(0, 4), omit);
     assert_eq!(
         tell(eventful, NO_OMISSION).and(tell(copied, NO_OMISSION)),
         Ok(())
     );
-    for (kind, story, omit, symptom) in kinds {
-        let violation = tell(story, omit).expect_err(kind);
+    for (kind, scenario, omit, symptom) in kinds {
+        let violation = tell(scenario, omit).expect_err(kind);
         assert_says(format!("{kind}: {violation}"), &[": cut ", symptom]);
     }
 }

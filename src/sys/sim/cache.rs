@@ -14,16 +14,6 @@ use crate::sys::disk::{FileReader, Kind, Stat, optional};
 
 const LIFETIME: Duration = Duration::from_secs(3600);
 
-/// Whether the shared file system has hard links. Its server makes them, from the file that it has.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Caches {
-    WithLinks,
-    WithoutLinks,
-}
-
-/// When an entry expires, and the file's bytes. `None` says that there is no such name.
-pub(super) type Entry = (Duration, Option<Arc<Vec<u8>>>);
-
 impl SimProcess {
     pub(super) fn forget(&self, path: &Path) {
         let mut state = self.machine().state();

@@ -8,10 +8,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
-use super::cache::{Caches, Entry};
 use super::memory_disk::{Loss, MemoryDisk};
-use super::process::SimProcess;
-use crate::store::{CURRENT, OBJECTS};
 use crate::sys::disk::{Create, Disk, Kind};
 use crate::sys::os_disk::OsDisk;
 use crate::sys::sync::lock;
@@ -37,6 +34,16 @@ pub(crate) enum Direct {
     Refused,
 }
 
+/// Whether the shared file system has hard links. Its server makes them, from the file that it has.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Caches {
+    WithLinks,
+    WithoutLinks,
+}
+
+/// When a cache entry expires, and the file's bytes. `None` says that there is no such name.
+type CacheEntry = (Duration, Option<Arc<Vec<u8>>>);
+
 #[derive(Clone)]
 pub(crate) struct Machine {
     disk: Arc<dyn Disk>,
@@ -52,13 +59,13 @@ pub(super) struct State {
     pub(super) held: BTreeMap<PathBuf, u32>,
     pub(super) caches: Option<Caches>,
     /// By host and path.
-    pub(super) cached: BTreeMap<(&'static str, PathBuf), Entry>,
+    pub(super) cached: BTreeMap<(&'static str, PathBuf), CacheEntry>,
     pub(super) now: Duration,
     pub(super) shortest_sleep: Duration,
     pub(super) wall_ms: u64,
     pub(super) rng: Rng,
     pub(super) boot: u64,
-    pids: u32,
+    pub(super) pids: u32,
     pub(super) dead: BTreeSet<u32>,
     pub(super) paused: BTreeSet<u32>,
     /// By a number of their own: the process, the period and the next time.
@@ -138,18 +145,6 @@ impl Machine {
         self
     }
 
-    /// A new process on this host.
-    pub(crate) fn process(&self) -> SimProcess {
-        self.process_on("here")
-    }
-
-    /// A new process on the named host, which shares only the disk with the others.
-    pub(crate) fn process_on(&self, host: &'static str) -> SimProcess {
-        let mut state = self.state();
-        state.pids += 1;
-        SimProcess::new(self.clone(), state.pids, host)
-    }
-
     pub(crate) fn set_wall_ms(&self, time: u64) {
         self.state().wall_ms = time;
     }
@@ -194,12 +189,6 @@ impl Machine {
 
     pub(crate) fn read(&self, path: impl AsRef<Path>) -> Option<Vec<u8>> {
         self.disk.read_prefix(path.as_ref(), u64::MAX).ok()
-    }
-
-    /// A root's objects and `CURRENT`: what a refusal must leave alone.
-    pub(crate) fn stored(&self, root: impl AsRef<Path>) -> BTreeMap<PathBuf, Vec<u8>> {
-        let files = [OBJECTS, CURRENT].map(|name| self.files(root.as_ref().join(name)));
-        files.into_iter().flatten().collect()
     }
 
     /// Creates or replaces a file and its parents, and syncs nothing.

@@ -6,18 +6,18 @@
 
 mod allocations;
 mod cache;
-mod calls;
+mod call;
+mod interleaving;
 mod machine;
 mod memory_disk;
 mod process;
+mod process_disk;
 #[cfg(test)]
 mod tests;
-mod turns;
 
 pub(crate) use allocations::largest_allocation;
-pub(crate) use cache::Caches;
-pub(crate) use calls::{Call, Fault, Op};
-pub(crate) use machine::{Direct, Locks, Machine};
+pub(crate) use call::{Call, Fault, Op};
+pub(crate) use interleaving::interleave;
+pub(crate) use machine::{Caches, Direct, Locks, Machine};
 pub(crate) use memory_disk::Loss;
 pub(crate) use process::SimProcess;
-pub(crate) use turns::interleave;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::calls::{Call, Fault};
+use super::call::{Call, Fault};
 use super::machine::{Locks, Machine, State};
 use crate::sys::disk::{Guard, Lock};
 use crate::sys::env::Env;
@@ -32,11 +32,19 @@ pub(crate) struct SimProcess {
     at_exit: Arc<Mutex<Vec<PathBuf>>>,
 }
 
-impl SimProcess {
-    pub(super) fn new(machine: Machine, pid: u32, host: &'static str) -> Self {
-        Self {
-            machine,
-            pid,
+impl Machine {
+    /// A new process on this host.
+    pub(crate) fn process(&self) -> SimProcess {
+        self.process_on("here")
+    }
+
+    /// A new process on the named host, which shares only the disk with the others.
+    pub(crate) fn process_on(&self, host: &'static str) -> SimProcess {
+        let mut state = self.state();
+        state.pids += 1;
+        SimProcess {
+            machine: self.clone(),
+            pid: state.pids,
             host,
             threads: false,
             hook: Arc::default(),
@@ -44,7 +52,9 @@ impl SimProcess {
             at_exit: Arc::default(),
         }
     }
+}
 
+impl SimProcess {
     pub(crate) fn env(&self) -> Env {
         Env {
             disk: Arc::new(self.clone()),

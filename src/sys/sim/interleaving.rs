@@ -4,7 +4,7 @@ use std::sync::{Arc, Condvar, Mutex};
 
 use fastrand::Rng;
 
-use super::calls::{Call, Fault};
+use super::call::{Call, Fault};
 use super::process::SimProcess;
 use crate::sys::sync::lock;
 

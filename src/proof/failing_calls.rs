@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::audit::audit_finished;
 use super::explorer::Explorer;
+use super::scenarios::neglected;
 use super::script::{STEPS, Script};
-use super::stories::neglected;
 use super::trial::Trial;
 use super::{Outcome, report, states_wanted};
 use crate::Error;

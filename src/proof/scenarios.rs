@@ -20,8 +20,8 @@ pub(super) type Omission = fn(&Call, bool) -> bool;
 
 pub(super) const NO_OMISSION: Omission = |_, _| false;
 
-/// A story runs a script to its end, and lets the explorer cut the power throughout.
-pub(super) type Story = fn(&Arc<Script>, &Explorer, Omission) -> Outcome;
+/// A scenario runs a script to its end, and lets the explorer cut the power throughout.
+pub(super) type Scenario = fn(&Arc<Script>, &Explorer, Omission) -> Outcome;
 
 /// Starts a process on `host` that shows each call to `watch`, whose answer is its fault.
 fn start(
