@@ -1,4 +1,4 @@
-//! What a root holds, against what was promised.
+//! Compares the generations in a root with the commits that were reported durable.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -1,4 +1,4 @@
-//! Every crash point.
+//! The crash search on one thread: cuts the power after every call that changes the disk.
 
 use std::collections::HashSet;
 use std::sync::Arc;

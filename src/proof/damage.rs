@@ -1,4 +1,4 @@
-//! Each file of a root, damaged in each way.
+//! Damages each file of a root in each way, and checks what a resume makes of it.
 
 use std::path::Path;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Every failing call, with power cuts after it.
+//! Makes each file call of a run fail in turn, and cuts the power afterwards.
 
 use std::io;
 use std::sync::Arc;

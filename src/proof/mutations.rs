@@ -1,4 +1,4 @@
-//! The tests can fail: with any one kind of fsync left out, or the fence, they find a loss.
+//! Shows that the search can fail: with any one kind of fsync left out, or the fence, it finds a loss.
 
 use std::path::Path;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! What happens to a root while the power is being cut under it.
+//! The histories that a root goes through during the crash search, such as a kill and a takeover.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;

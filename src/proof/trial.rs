@@ -1,4 +1,4 @@
-//! Attempts at a script through a real checkpoint, and what they have been promised so far.
+//! Runs a script through a real checkpoint, and records which commits were reported durable.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};

@@ -1,4 +1,4 @@
-//! Two writers, with a lock that excludes nobody and leases that each takes for dead.
+//! Races two writers on one root. The lock excludes nobody, and each takes the other for dead.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

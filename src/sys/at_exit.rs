@@ -1,4 +1,4 @@
-//! Files that go when this process exits.
+//! Removes files when this process exits.
 
 #![allow(unsafe_code)]
 

@@ -28,7 +28,7 @@ impl Buffer {
         Ok(Self(Memory::Heap { words, len }))
     }
 
-    /// The same, aligned to a page.
+    /// Allocates `len` zero bytes that begin on a page.
     pub(crate) fn paged(len: usize) -> Result<Self> {
         let map = MmapMut::map_anon(len).map_err(|_| exhausted(len))?;
         // Only a hint: without huge pages the memory works all the same.

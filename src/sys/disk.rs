@@ -1,4 +1,4 @@
-//! The file system, as the store sees it. The protocol is written once, over this trait.
+//! The file calls that stepkeep makes. A real disk and a simulated one implement them.
 
 use std::ffi::OsString;
 use std::io;
@@ -106,7 +106,7 @@ pub(crate) trait FileReader: Send {
 pub(crate) enum Create {
     /// A file that must not exist yet.
     New,
-    /// The same, without write permission for anyone who opens it later.
+    /// A file that must not exist yet, and that nobody can open for writing later.
     ReadOnly,
     /// A file that may exist.
     Append,
@@ -159,7 +159,8 @@ pub(crate) fn optional<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// The same where absence need not be proved, since the answer only informs or guesses.
+/// Turns an error that [may mean a removal](may_be_removed) into `None`. It does not prove that
+/// the path is absent, so use it only where the answer is shown or is a guess.
 pub(crate) fn unless_vanished<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if may_be_removed(&error) => Ok(None),

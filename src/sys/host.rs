@@ -1,4 +1,4 @@
-//! The machine, as the store sees it: clocks, randomness, threads and other processes.
+//! What stepkeep needs of a machine besides its disk: clocks, randomness, threads and processes.
 
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};

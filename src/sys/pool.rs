@@ -1,4 +1,4 @@
-//! Thread pools of our own.
+//! Thread pools that are apart from rayon's global one.
 
 use std::io;
 

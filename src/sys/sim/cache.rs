@@ -1,7 +1,7 @@
 //! Each host's cache of names and contents, as the client of a shared file system keeps one.
 //!
-//! What a host has looked up, or found missing, stays as it was for longer than any wait in the
-//! store. Listings and changes go to the disk.
+//! What a host has looked up, or found missing, stays as it was for longer than stepkeep ever
+//! waits. Listings and changes go to the disk.
 
 use std::io;
 use std::path::{Path, PathBuf};

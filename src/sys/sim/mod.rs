@@ -1,4 +1,4 @@
-//! A simulated world under the real store code: a disk that loses what was not synced,
+//! A simulated machine under the real code: a disk that loses what was not synced,
 //! processes that are killed or paused, calls that fail, and a clock that never waits.
 
 // Only tests and fuzz targets are built with it, and they fail by panicking.

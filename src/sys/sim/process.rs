@@ -77,7 +77,7 @@ impl SimProcess {
         self.on_any_thread(move |call| lock(&hook)(call));
     }
 
-    /// The same, for a hook that may block one thread while another makes calls.
+    /// Like [`Self::on_call`], but the hook may block one thread while another makes calls.
     pub(crate) fn on_any_thread(&self, hook: impl Fn(&Call) -> Fault + Send + Sync + 'static) {
         *lock(&self.hook) = Some(Arc::new(hook));
     }

@@ -1,4 +1,4 @@
-//! A process's file calls, each of which a test can watch, fail or turn into a kill.
+//! The disk as one process sees it. A test can watch each call, fail it or turn it into a kill.
 
 use std::ffi::OsString;
 use std::io;

@@ -1,4 +1,4 @@
-//! The disk is as harsh as the tests that rest on it assume.
+//! Checks that the simulated disk loses unsynced data in every way that other tests rely on.
 
 use std::collections::BTreeSet;
 use std::path::Path;
