@@ -19,7 +19,17 @@ impl<T> Raise<T> for stepkeep::Result<T> {
 
 /// A `stepkeep.Invalid`.
 pub(crate) fn invalid(message: &str) -> PyErr {
-    let make = |py: Python| Ok(PyErr::from_value(class(py, "Invalid")?.call1((message,))?));
+    new("Invalid", message)
+}
+
+/// A `stepkeep.InternalError`, for a broken invariant of the binding or the package.
+pub(crate) fn internal(what: &str) -> PyErr {
+    let message = format!("{what}; this is a bug in stepkeep, so please report it");
+    new("InternalError", &message)
+}
+
+fn new(name: &str, message: &str) -> PyErr {
+    let make = |py: Python| Ok(PyErr::from_value(class(py, name)?.call1((message,))?));
     guarded(|| Python::attach(make)).unwrap_or_else(|error| error)
 }
 
@@ -61,6 +71,7 @@ fn exception(py: Python, error: Error) -> PyResult<PyErr> {
         Error::Corrupt { .. } => plain("Corrupt")?,
         Error::NotFound { .. } => plain("NotFound")?,
         Error::Invalid { .. } => plain("Invalid")?,
+        Error::Internal { .. } => plain("InternalError")?,
         _ => plain("Error")?,
     };
     Ok(PyErr::from_value(exception))

@@ -87,6 +87,10 @@ class StorageError(Error, OSError):
         return self.strerror or super().__str__()
 
 
+class InternalError(Error, RuntimeError):
+    """A bug in stepkeep. What was durable before it still is."""
+
+
 class RunWarning(UserWarning):
     """Something about a run that may make a resume differ from what you expect."""
 

@@ -9,11 +9,10 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use stepkeep::Error;
 
-use crate::errors::Raise;
+use crate::errors::{Raise, internal};
 use crate::runtime::interpreter::guarded;
 
 pub(crate) const POLL: Duration = Duration::from_millis(20);
@@ -78,7 +77,7 @@ impl Caller {
                     }
                 }
             }
-            let panicked = |_| PyRuntimeError::new_err("stepkeep panicked; see above");
+            let panicked = |_| internal("stepkeep panicked, as shown above");
             result.try_recv().map_err(panicked)?.raise()
         })
     }

@@ -10,6 +10,8 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyMemoryView};
 
+use crate::errors::internal;
+
 /// How many [`Loan`]s there are.
 static LOANS: AtomicUsize = AtomicUsize::new(0);
 
@@ -81,7 +83,7 @@ pub(crate) fn borrow(object: &Bound<PyAny>, owner: Option<Py<PyAny>>) -> PyResul
 pub(crate) fn fill(target: &Bound<PyAny>, bytes: &[u8]) -> PyResult<()> {
     let buffer = contiguous(target)?;
     if buffer.readonly() || buffer.len_bytes() != bytes.len() {
-        return Err(PyBufferError::new_err("the buffer does not fit the tensor"));
+        return Err(internal("the buffer does not fit the tensor"));
     }
     if !bytes.is_empty() {
         // SAFETY: the buffer is writable, contiguous and of this length, and no one else has it.

@@ -9,7 +9,7 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyT
 use stepkeep::state::{self, Int, Key, Map};
 use stepkeep::{Tensor, Value};
 
-use crate::errors::{Raise, invalid};
+use crate::errors::{Raise, internal, invalid};
 use crate::runtime::blocking::lock;
 use crate::values::memory;
 
@@ -86,7 +86,7 @@ impl RawTensor {
 
     pub(crate) fn tensor(&self) -> PyResult<Tensor> {
         let tensor = lock(&self.tensor).clone();
-        tensor.ok_or_else(|| invalid("this tensor's data was already taken"))
+        tensor.ok_or_else(|| internal("this tensor's data was already taken"))
     }
 }
 
@@ -167,7 +167,7 @@ fn key_from_python(key: &Bound<PyAny>) -> PyResult<Key> {
         Value::Str(text) => Ok(Key::Str(text)),
         Value::Int(int) => Ok(Key::Int(int)),
         Value::Bool(flag) => Ok(Key::Bool(flag)),
-        _ => Err(invalid("a key must be a str, an int or a bool")),
+        _ => Err(internal("an encoded key is no str, int or bool")),
     }
 }
 
@@ -216,7 +216,7 @@ fn convert(py: Python, value: &Value, seen: &mut Seen) -> PyResult<Py<PyAny>> {
         Value::Record(record) => {
             Record::new(record.name().into(), convert(py, record.value(), seen)?).into_py_any(py)
         }
-        other => Err(invalid(&format!("Python has no type for {other:?}"))),
+        other => Err(internal(&format!("Python has no type for {other:?}"))),
     }
 }
 
@@ -225,7 +225,7 @@ fn key_to_python(py: Python, key: &Key) -> PyResult<Py<PyAny>> {
         Key::Str(text) => text.into_py_any(py),
         Key::Int(int) => int_to_python(py, *int),
         Key::Bool(flag) => flag.into_py_any(py),
-        other => Err(invalid(&format!("Python has no type for the key {other}"))),
+        other => Err(internal(&format!("Python has no type for the key {other}"))),
     }
 }
 
