@@ -1,7 +1,9 @@
 //! The machine's memory, and a cgroup's limit on it.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+
+use super::cgroup::Cgroup;
 
 /// All in bytes.
 #[derive(Debug, PartialEq, Eq)]
@@ -22,11 +24,11 @@ pub(crate) fn available_memory() -> Option<u64> {
 
 impl Memory {
     pub(super) fn read(system: &Path, process: &str) -> Self {
+        // Not `procfs`: it refuses a file that lacks lines which we do not need, as gVisor's does.
         let machine = text(&system.join("proc/meminfo"));
         let bytes = |key| field(&machine, key).map(|kib| kib.saturating_mul(1024));
         let (total, free) = (bytes("MemTotal:"), bytes("MemAvailable:"));
-        let memberships = text(&system.join("proc").join(process).join("cgroup"));
-        let groups = memberships.lines().filter_map(|line| limits(system, line));
+        let groups = Cgroup::all(system, process).map(|group| limits(&group));
         // Version 1 writes "no limit" as a very large number.
         let binds = |(limit, _): &(u64, u64)| total.is_none_or(|total| *limit < total);
         let (limits, rooms): (Vec<_>, Vec<_>) = groups.flatten().filter(binds).unzip();
@@ -41,29 +43,21 @@ impl Memory {
     }
 }
 
-/// Each limit from a group up, with the room under it, given a line of `/proc/self/cgroup`.
-fn limits(system: &Path, line: &str) -> Option<Vec<(u64, u64)>> {
-    let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
+/// Each limit from a group up, with the room under it.
+fn limits(group: &Cgroup) -> Vec<(u64, u64)> {
     // Page cache is not counted as used: the kernel gives it up before it kills. It cannot give up
-    // `shmem`, which has pinned memory and `/dev/shm`.
-    let (mount, limit, used) = match controllers {
-        "" => ("sys/fs/cgroup", "memory.max", ["anon", "shmem"]),
-        "memory" => (
-            "sys/fs/cgroup/memory",
-            "memory.limit_in_bytes",
-            ["total_rss", "total_shmem"],
-        ),
-        _ => return None,
+    // `shmem`, which has page-locked memory and `/dev/shm`.
+    let (limit, used) = match group.is_unified {
+        true => ("memory.max", ["anon", "shmem"]),
+        false => ("memory.limit_in_bytes", ["total_rss", "total_shmem"]),
     };
-    let read = |group: &Path| {
-        let folder = system.join(mount).join(group);
+    let read = |folder: PathBuf| {
         let limit: u64 = text(&folder.join(limit)).trim().parse().ok()?;
         let stat = text(&folder.join("memory.stat"));
         let used = used.iter().filter_map(|key| field(&stat, key));
         Some((limit, used.fold(limit, u64::saturating_sub)))
     };
-    let groups = Path::new(group.trim_start_matches('/')).ancestors();
-    Some(groups.filter_map(read).collect())
+    group.folders().filter_map(read).collect()
 }
 
 /// Empty if the file cannot be read.

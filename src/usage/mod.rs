@@ -14,6 +14,7 @@
 //! # Ok::<(), stepkeep::Error>(())
 //! ```
 
+mod cgroup;
 mod gpus;
 mod history;
 mod memory;
@@ -26,6 +27,7 @@ mod tree;
 mod trend;
 mod window;
 
+pub(crate) use cgroup::Cgroup;
 pub(crate) use gpus::GpuUse;
 pub(crate) use memory::{available_memory, field, size, text};
 pub use reading::{GpuReading, Reading};

@@ -5,6 +5,8 @@ use std::fs;
 use std::os::unix::fs::DirEntryExt;
 use std::path::PathBuf;
 
+use procfs_core::FromRead;
+
 /// How often a pass over the members is repeated because one ended during it.
 const PASSES: usize = 4;
 
@@ -66,6 +68,11 @@ impl Tree {
         self.read();
         let running = self.members.iter().filter(|(_, stat)| stat.is_running);
         running.map(|(pid, _)| *pid).collect()
+    }
+
+    /// A member's parent, as it was last read.
+    pub(crate) fn parent(&self, pid: u32) -> Option<u32> {
+        Some(self.members.get(&pid)?.parent)
     }
 
     #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
@@ -151,9 +158,8 @@ impl Tree {
 }
 
 impl Stat {
-    #[cfg(target_os = "linux")]
     fn parse(bytes: &[u8]) -> Option<Self> {
-        let stat: procfs::process::Stat = procfs::FromRead::from_read(bytes).ok()?;
+        let stat = procfs_core::process::Stat::from_read(bytes).ok()?;
         Some(Self {
             parent: stat.ppid as u32,
             started: stat.starttime,
@@ -162,11 +168,6 @@ impl Stat {
             reaped_ticks: (stat.cutime + stat.cstime) as u64,
             pages: stat.rss,
         })
-    }
-
-    #[cfg(not(target_os = "linux"))]
-    fn parse(_: &[u8]) -> Option<Self> {
-        None
     }
 
     fn ticks(&self) -> u64 {
@@ -179,7 +180,6 @@ pub(super) fn seconds(ticks: u64) -> f64 {
 }
 
 #[cfg(test)]
-#[cfg(target_os = "linux")]
 pub(super) mod tests {
     use super::*;
 

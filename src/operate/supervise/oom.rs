@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use crate::usage::{field, text};
+use crate::usage::{Cgroup, field, text};
 
 const READ_EVERY: Duration = Duration::from_secs(1);
 /// A launcher may take this long to end after it has lost a process.
@@ -25,11 +25,10 @@ struct Counter {
 impl OomCounters {
     /// `system` is the folder that has `proc` and `sys`.
     pub(super) fn new(system: &Path) -> Self {
-        let memberships = text(&system.join("proc/self/cgroup"));
-        let files = memberships.lines().filter_map(counter_file);
+        let files = Cgroup::all(system, "self").filter_map(counter_file);
         Self {
             machine: Counter::new(vec![system.join("proc/vmstat")]),
-            cgroup: Counter::new(files.map(|file| system.join(file)).collect()),
+            cgroup: Counter::new(files.collect()),
             read: Instant::now(),
         }
     }
@@ -48,29 +47,20 @@ impl OomCounters {
     }
 }
 
-/// Given a line of `/proc/self/cgroup`.
-fn counter_file(line: &str) -> Option<PathBuf> {
-    let (controllers, group) = line.split_once(':')?.1.split_once(':')?;
-    let group = Path::new(group.trim_start_matches('/'));
+fn counter_file(group: Cgroup) -> Option<PathBuf> {
+    let own = group.folders().next()?;
     // What `srun` starts is in a sibling group, below that of the whole job.
-    let is_job = |group: &&Path| {
-        (group.file_name()).is_some_and(|name| name.as_encoded_bytes().starts_with(b"job_"))
+    let is_job = |folder: &PathBuf| {
+        (folder.file_name()).is_some_and(|name| name.as_encoded_bytes().starts_with(b"job_"))
     };
-    let (mount, group, file) = match controllers {
-        "" => (
-            "",
-            group.ancestors().find(is_job).unwrap_or(group),
-            "memory.events",
-        ),
-        "memory" => ("memory", group, "memory.oom_control"),
-        _ => return None,
-    };
-    Some(
-        Path::new("sys/fs/cgroup")
-            .join(mount)
-            .join(group)
-            .join(file),
-    )
+    Some(match group.is_unified {
+        true => group
+            .folders()
+            .find(is_job)
+            .unwrap_or(own)
+            .join("memory.events"),
+        false => own.join("memory.oom_control"),
+    })
 }
 
 impl Counter {
