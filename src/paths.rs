@@ -104,15 +104,13 @@ fn home(user: &[u8]) -> Option<PathBuf> {
     }
 }
 
-/// Follows the links and `..` in as much of a path as exists.
+/// Follows the links and `..` in as much of a path as exists, so that a folder has one spelling
+/// before it is made and after.
 pub(crate) fn resolve(path: &Path) -> PathBuf {
     let resolved = |start: &Path| {
-        Some(
-            start
-                .canonicalize()
-                .ok()?
-                .join(path.strip_prefix(start).ok()?),
-        )
+        let rest = path.strip_prefix(start).ok()?;
+        Some(start.canonicalize().ok()?.join(rest))
     };
-    (path.ancestors().find_map(resolved)).unwrap_or_else(|| path.into())
+    let resolved = path.ancestors().find_map(resolved);
+    resolved.as_deref().unwrap_or(path).components().collect()
 }

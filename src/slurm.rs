@@ -1,11 +1,10 @@
 //! Asking Slurm about a job, and requeueing it, through its commands.
 
-use std::io::{self, Read};
+use std::io;
 use std::process::{Command, Stdio};
-use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
-use crate::sys::sync;
+use crate::sys::subprocess;
 use crate::{Error, Result};
 
 /// The Unix time at which the job ends. Slurm sets it from 23.02 on, and only at the start.
@@ -203,34 +202,19 @@ fn call(command: &mut Command) -> Result<String> {
     let action = format!("run {}", command.get_program().display());
     let mut run = || {
         let (out, err) = (Stdio::piped(), Stdio::piped());
-        let mut child = (command.stdin(Stdio::null()).stdout(out).stderr(err)).spawn()?;
-        let (out, err) = (child.stdout.take(), child.stderr.take());
-        let (sender, printed) = mpsc::channel();
-        let reader = sync::spawn("stepkeep-slurm", move || {
-            let _ = sender.send((read_all(out), read_all(err)));
-        });
-        let printed = reader.and_then(|_| {
-            let silent = |_| io::Error::new(io::ErrorKind::TimedOut, "Slurm does not answer");
-            printed.recv_timeout(TIMEOUT).map_err(silent)
-        });
-        if printed.is_err() {
-            let _ = child.kill();
-        }
-        // A program that ignores SIGCHLD gets no status, and then the output has to tell.
-        let status = child.wait();
-        let (out, err) = printed?;
-        match status.map_or(err.is_empty(), |status| status.success()) {
-            true => Ok(out),
-            false => Err(io::Error::other(Vec::from_iter(err.lines()).join("; "))),
+        let child = (command.stdin(Stdio::null()).stdout(out).stderr(err)).spawn()?;
+        match subprocess::wait_within(child, TIMEOUT)? {
+            Some(output) if output.is_success() => Ok(output.stdout),
+            Some(output) => Err(io::Error::other(
+                Vec::from_iter(output.stderr.lines()).join("; "),
+            )),
+            None => Err(io::Error::new(
+                io::ErrorKind::TimedOut,
+                "Slurm does not answer",
+            )),
         }
     };
     run().map_err(|cause| Error::system(action, cause))
-}
-
-fn read_all(pipe: Option<impl Read>) -> String {
-    let mut bytes = Vec::new();
-    let _ = pipe.map(|mut pipe| pipe.read_to_end(&mut bytes));
-    String::from_utf8_lossy(&bytes).into()
 }
 
 #[cfg(test)]

@@ -75,20 +75,13 @@ impl Args {
     }
 }
 
-fn is_ignored(signal: i32) -> bool {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let mask = status.lines().find_map(|line| line.strip_prefix("SigIgn:"));
-    let mask = mask.and_then(|mask| u128::from_str_radix(mask.trim(), 16).ok());
-    mask.is_some_and(|mask| mask >> (signal - 1) & 1 == 1)
-}
-
 pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
     let Some((program, arguments)) = args.command.split_first() else {
         return Ok(Code::Usage);
     };
     let number = |signal: Signal| signal.raw().as_raw();
     // SIGHUP is caught and dropped. Ignoring it is inherited by the job, which is for `nohup` to ask.
-    let hangup = Some(Signal::Hup).filter(|signal| !is_ignored(number(*signal)));
+    let hangup = Some(Signal::Hup).filter(|signal| !signal.is_ignored());
     let caught = PASSED.into_iter().chain(hangup).map(number);
     let mut signals =
         Signals::new(caught).map_err(|cause| Error::system("handle signals", cause))?;

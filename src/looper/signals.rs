@@ -31,6 +31,12 @@ pub enum Signal {
 }
 
 impl Signal {
+    /// Whether this process ignores it, as it does `SIGHUP` under `nohup`.
+    #[cfg(feature = "cli")]
+    pub(crate) fn is_ignored(self) -> bool {
+        exchange(NUMBERS[self as usize], None).is_ok_and(|now| now.sa_sigaction == libc::SIG_IGN)
+    }
+
     pub(crate) fn raw(self) -> rustix::process::Signal {
         use rustix::process::Signal as Raw;
         Raw::from_named_raw(NUMBERS[self as usize]).unwrap_or(Raw::TERM)

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::paths::resolve;
 use crate::{Error, events};
 
 pub(crate) const VARIABLE: &str = "STEPKEEP_REPORTS";
@@ -26,20 +27,15 @@ pub(crate) enum Notice {
     Failed(String),
 }
 
-/// A root that was just made still has the links in its path.
-fn resolved(root: &Path) -> PathBuf {
-    root.canonicalize().unwrap_or_else(|_| root.into())
-}
-
 impl Notice {
     pub(crate) fn opened(root: &Path, token: &str) -> Self {
-        Self::Opened(resolved(root), token.into())
+        Self::Opened(resolve(root), token.into())
     }
 
     pub(crate) fn not_begun(error: &Error) -> Self {
         let reason = events::shortened(&error.to_string());
         match error {
-            Error::Busy { root, .. } => Self::Blocked(reason, Some(resolved(root))),
+            Error::Busy { root, .. } => Self::Blocked(reason, Some(resolve(root))),
             _ if error.is_outage() => Self::Blocked(reason, None),
             _ => Self::Refused(reason),
         }

@@ -1,12 +1,12 @@
 //! The roots that one command writes: the given one, those of its later jobs, and their ranks'.
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use super::root_at;
 use crate::store::{Holder, Patience, Root, Writers};
 use crate::sys::host::Liveness;
-use crate::{Digest, Result, paths};
+use crate::{Digest, Result};
 
 /// A script with several of a plug-in's jobs gives the later ones `job-2`, `job-3` and so on.
 pub(super) fn jobs(root: &Root) -> Vec<Root> {
@@ -56,11 +56,6 @@ pub(super) fn writers(root: &Root) -> Result<Writers> {
             .or(live);
     }
     Ok(all)
-}
-
-/// The root's path without links, which is the same before the root is made and after.
-pub(super) fn real_path(root: &Root) -> PathBuf {
-    paths::resolve(&root.path).components().collect()
 }
 
 /// A short name for a path.

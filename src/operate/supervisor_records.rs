@@ -19,7 +19,7 @@ use super::job_roots;
 use crate::error::IoContext;
 use crate::store::Root;
 use crate::sys::host::{Liveness, Process};
-use crate::{Result, slurm};
+use crate::{Result, paths, slurm};
 
 pub(super) const FOLDER: &str = ".stepkeep-supervisors";
 pub(super) const REQUEST: &str = "stop";
@@ -69,7 +69,7 @@ impl Record {
 
 /// The folders that may hold a root's records, nearest first.
 pub(super) fn folders(root: &Root) -> Vec<PathBuf> {
-    let path = job_roots::real_path(root);
+    let path = paths::resolve(&root.path);
     let above = path.ancestors().skip(1).filter_map(|above| {
         let name = job_roots::digest(path.strip_prefix(above).ok()?);
         Some(above.join(format!("{FOLDER}-{name}")))

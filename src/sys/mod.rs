@@ -21,4 +21,5 @@ pub(crate) mod process_local;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code, unused_imports))]
 pub(crate) mod sim;
+pub(crate) mod subprocess;
 pub(crate) mod sync;

@@ -2,9 +2,9 @@
 //! credential processes, and is asked again before what it gave expires.
 
 use std::io::{self, ErrorKind};
-use std::process::{Command, Output, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use object_store::CredentialProvider;
 use object_store::aws::AwsCredential;
@@ -13,6 +13,7 @@ use serde::Deserialize;
 use super::failure::wrap;
 use super::variables::check_printable;
 use crate::error::Outage;
+use crate::sys::subprocess::{self, Output};
 use crate::sys::sync::lock;
 
 const COMMAND: &str = "`aws configure export-credentials`";
@@ -65,7 +66,7 @@ impl ExportedCredentials {
     }
 
     fn current(&self) -> io::Result<Arc<AwsCredential>> {
-        // Held throughout, so that all lanes share one call of the command.
+        // Locked throughout, so that all transfers share one call of the command.
         let mut cache = lock(&self.cache);
         if let Some(cached) = cache.as_ref().filter(|c| SystemTime::now() < c.renewal) {
             return Ok(cached.credential.clone());
@@ -91,10 +92,10 @@ impl ExportedCredentials {
 
     fn export(&self) -> io::Result<(Arc<AwsCredential>, Option<SystemTime>)> {
         let output = self.run()?;
-        if !output.status.success() {
-            return Err(explain(&String::from_utf8_lossy(&output.stderr)));
+        if !output.is_success() {
+            return Err(explain(&output.stderr));
         }
-        let exported: Exported = serde_json::from_slice(&output.stdout)
+        let exported: Exported = serde_json::from_str(&output.stdout)
             .map_err(|_| io::Error::other(format!("{COMMAND} printed no credentials")))?;
         let credential = AwsCredential {
             key_id: exported.access_key_id,
@@ -116,21 +117,14 @@ impl ExportedCredentials {
         }
         let command = command.stdin(Stdio::null());
         let child = command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = child.spawn().map_err(|error| {
+        let child = child.spawn().map_err(|error| {
             let why = format!("a profile needs the AWS CLI 2.9 or later as `aws`: {error}");
             io::Error::new(error.kind(), why)
         })?;
-        // What it prints fits in the pipes.
-        let began = Instant::now();
-        while child.try_wait()?.is_none() {
-            if began.elapsed() > TIME_LIMIT {
-                let _ = child.kill().and_then(|()| child.wait());
-                let silence = format!("{COMMAND} gave no answer in {} s", TIME_LIMIT.as_secs());
-                return Err(Outage::error(ErrorKind::TimedOut, silence));
-            }
-            std::thread::sleep(Duration::from_millis(10));
-        }
-        child.wait_with_output()
+        subprocess::wait_within(child, TIME_LIMIT)?.ok_or_else(|| {
+            let silence = format!("{COMMAND} gave no answer in {} s", TIME_LIMIT.as_secs());
+            Outage::error(ErrorKind::TimedOut, silence)
+        })
     }
 }
 

@@ -11,7 +11,7 @@ use tempfile::{NamedTempFile, TempPath};
 use super::merge;
 use super::report::Export;
 use crate::error::IoContext;
-use crate::{Artifacts, Digest, Error, Result};
+use crate::{Artifacts, Digest, Error, Result, paths};
 
 /// Starts the names of files that are still being written.
 const TEMP: &str = ".stepkeep-export-";
@@ -98,15 +98,7 @@ impl Destination<'_> {
 
     fn refuse_reserved(&self, path: &Path) -> Result<()> {
         let whole = std::path::absolute(path).at("find", path)?;
-        let resolve = |above| {
-            Some(
-                fs::canonicalize(above)
-                    .ok()?
-                    .join(whole.strip_prefix(above).ok()?),
-            )
-        };
-        let resolved = whole.ancestors().find_map(resolve).unwrap_or_default();
-        if resolved
+        if paths::resolve(&whole)
             .strip_prefix(self.root)
             .is_ok_and(crate::store::is_reserved)
         {

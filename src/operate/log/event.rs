@@ -99,11 +99,13 @@ pub(super) fn merge(journals: Vec<(usize, Vec<LoggedEvent>)>) -> Vec<LoggedEvent
     timed.into_iter().map(|(_, event)| event).collect()
 }
 
-/// The events in the journal's last `bytes`. Lines that a kill or a power cut tore are left out.
+/// The events in a journal's bytes. Lines that a kill or a power cut tore are left out.
+pub(in crate::operate) fn parse(journal: &[u8]) -> Vec<LoggedEvent> {
+    let lines = journal.split(|byte| *byte == b'\n');
+    Vec::from_iter(lines.filter_map(|line| serde_json::from_slice(line).ok()))
+}
+
+/// The events in the last `bytes` of a root's journal.
 pub(in crate::operate) fn events(root: &Root, bytes: u64) -> Result<Vec<LoggedEvent>> {
-    let tail = Journal::tail(root, bytes)?;
-    let lines = tail.split(|byte| *byte == b'\n');
-    Ok(lines
-        .filter_map(|line| serde_json::from_slice(line).ok())
-        .collect())
+    Ok(parse(&Journal::tail(root, bytes)?))
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 pub use self::event::LoggedEvent;
 use self::event::merge;
-pub(super) use self::event::{JOURNAL_BYTES, events};
+pub(super) use self::event::{JOURNAL_BYTES, events, parse};
 pub use self::follow::{Follower, follow};
 use super::{group, read_manifests, root_at};
 use crate::store::History;

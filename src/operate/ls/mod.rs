@@ -98,17 +98,22 @@ pub fn ls(
     };
     let pool = Pool::new("stepkeep-ls", THREADS)?;
     // All writers first, so that those in doubt share one wait, and the roots are read during it.
-    let looks = pool.try_map(found, |(path, root)| {
+    let checks = pool.try_map(found, |(path, root)| {
         Ok((path, root.and_then(WriterCheck::at)))
     })?;
-    let read = pool.try_map(looks, |(path, look)| {
-        Ok((path, look.and_then(|look| Ok((look.status(detail)?, look)))))
+    let read = pool.try_map(checks, |(path, check)| {
+        Ok((
+            path,
+            check.and_then(|check| Ok((check.status(detail)?, check))),
+        ))
     })?;
     let roots = pool.try_map(read, |(path, read)| {
-        let status = read.and_then(|(status, mut look)| match look.confirm(Patience::Pulse)? {
-            true => look.status(detail),
-            false => Ok(status),
-        });
+        let status = read.and_then(
+            |(status, mut check)| match check.confirm(Patience::Pulse)? {
+                true => check.status(detail),
+                false => Ok(status),
+            },
+        );
         Ok(ListedRoot::new(path, status))
     })?;
     Ok(Listing { roots })

@@ -14,24 +14,26 @@ use self::recent::Recent;
 pub use self::report::{
     Ending, FailedCommits, Flag, Holder, Mirrored, RankStatus, RetainedGeneration, State, Status,
 };
+use super::log::JOURNAL_BYTES;
 use super::supervisor_records::Restarter;
 use super::{read_manifests, root_at};
 use crate::checkpoint::job::Notes;
 use crate::monitor::Pulse;
-use crate::store::{History, Manifest, Patience, Root, Sighting, Writers};
+use crate::store::{History, Journal, Manifest, Patience, Root, Sighting, Writers};
 use crate::{Error, Result, StopReason};
 
 /// Describes a root from `CURRENT`, one manifest and the end of the journal.
 pub fn status(root: impl AsRef<Path>) -> Result<Status> {
-    let mut look = WriterCheck::at(root_at(root.as_ref())?)?;
-    look.confirm(Patience::Lease)?;
-    look.status(Detail {
+    WriterCheck::settled(root.as_ref())?.status(Detail {
         size: true,
         stall_after: None,
     })
 }
 
-#[derive(Clone, Copy)]
+type OnJournal<'a> = &'a mut dyn FnMut(&Root, &[u8]);
+
+/// How much a status tells, and by which limit.
+#[derive(Clone, Copy, Default)]
 pub(super) struct Detail {
     /// Whether to measure the root, which lists its objects.
     pub(super) size: bool,
@@ -60,6 +62,13 @@ impl WriterCheck {
         })
     }
 
+    /// Looks at the writers, and waits until none is in doubt.
+    pub(super) fn settled(root: &Path) -> Result<Self> {
+        let mut check = Self::at(root_at(root)?)?;
+        check.confirm(Patience::Lease)?;
+        Ok(check)
+    }
+
     /// Waits for the writers that may or may not be dead, and returns whether any was not.
     pub(super) fn confirm(&mut self, patience: Patience) -> Result<bool> {
         let mut changed = false;
@@ -70,9 +79,21 @@ impl WriterCheck {
     }
 
     pub(super) fn status(&self, detail: Detail) -> Result<Status> {
+        self.status_and_journals(detail, &mut |_, _| {})
+    }
+
+    /// Gives the status, and shows `on_journal` the end of each journal that it is made from.
+    pub(super) fn status_and_journals(
+        &self,
+        detail: Detail,
+        on_journal: OnJournal,
+    ) -> Result<Status> {
         let mut ranks = Vec::new();
         for ((rank, root), sighting) in self.roots.iter().zip(&self.sightings) {
-            let (rank, status) = (*rank, of_root(root, &sighting.writers(), detail)?);
+            let (rank, status) = (
+                *rank,
+                of_root(root, &sighting.writers(), detail, on_journal)?,
+            );
             if !self.is_group {
                 return Ok(status);
             }
@@ -82,11 +103,18 @@ impl WriterCheck {
     }
 }
 
-fn of_root(root: &Root, writers: &Writers, detail: Detail) -> Result<Status> {
+fn of_root(
+    root: &Root,
+    writers: &Writers,
+    detail: Detail,
+    on_journal: OnJournal,
+) -> Result<Status> {
     let Writers { live, died } = writers;
     let (cursors, head, damaged) = read_manifests(root, newest_manifest)?;
     let notes = head.as_ref().and_then(Notes::of);
-    let recent = Recent::read(root)?;
+    let journal = Journal::tail(root, JOURNAL_BYTES)?;
+    on_journal(root, &journal);
+    let recent = Recent::of(&journal);
     let pulse = pulse(root)?;
 
     let cursor = head.as_ref().map_or(0, |manifest| manifest.cursor as usize);

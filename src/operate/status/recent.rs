@@ -1,10 +1,9 @@
 //! What the end of a root's journal says of its latest attempts.
 
 use super::report::{Ending, FailedCommits, Mirrored};
-use crate::Result;
+use crate::events::ATTEMPT_ENDED;
 use crate::monitor::LastSeen;
-use crate::operate::log::{JOURNAL_BYTES, LoggedEvent};
-use crate::store::{Journal, Root};
+use crate::operate::log::LoggedEvent;
 
 /// How many of the latest commits set the pace.
 const COMMITS: usize = 20;
@@ -20,9 +19,9 @@ const ROUTINE: [&[u8]; 4] = [
 pub(super) struct Recent(Vec<LoggedEvent>);
 
 impl Recent {
-    pub(super) fn read(root: &Root) -> Result<Self> {
+    pub(super) fn of(journal: &[u8]) -> Self {
         let (mut events, mut commits) = (Vec::<LoggedEvent>::new(), 0);
-        for line in Journal::tail(root, JOURNAL_BYTES)?.rsplit(|byte| *byte == b'\n') {
+        for line in journal.rsplit(|byte| *byte == b'\n') {
             let is_routine = || ROUTINE.iter().any(|start| line.starts_with(start));
             if (commits < COMMITS || !is_routine())
                 && let Ok(event) = serde_json::from_slice::<LoggedEvent>(line)
@@ -31,7 +30,7 @@ impl Recent {
                 events.push(event);
             }
         }
-        Ok(Self(events))
+        Self(events)
     }
 
     fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a LoggedEvent> {
@@ -45,7 +44,7 @@ impl Recent {
 
     /// Without those of the mirror, and the reports on an attempt that is over.
     fn own(&self) -> impl Iterator<Item = &LoggedEvent> {
-        let is_report = |name: &str| name == "attempt_ended" || name.starts_with("supervisor_");
+        let is_report = |name: &str| name == ATTEMPT_ENDED || name.starts_with("supervisor_");
         (self.0.iter()).filter(move |event| !event.is_from_mirror() && !is_report(event.name()))
     }
 
@@ -80,13 +79,13 @@ impl Recent {
     pub(super) fn has_false_start(&self) -> bool {
         let last = self.last().map(|event| &event.attempt);
         let mut later = self.0.iter().take_while(|e| Some(&e.attempt) != last);
-        later.any(|event| event.name() == "attempt_ended")
+        later.any(|event| event.name() == ATTEMPT_ENDED)
     }
 
     /// When the latest attempt began its loop, or failed to. It is 0 if that is not on record.
     pub(super) fn began_ms(&self) -> u64 {
         let name = if self.has_false_start() {
-            "attempt_ended"
+            ATTEMPT_ENDED
         } else {
             "prepare"
         };

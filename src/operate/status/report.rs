@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use crate::StopReason;
+use crate::events::ATTEMPT_ENDED;
 use crate::monitor::LastSeen;
 use crate::operate::log::LoggedEvent;
 use crate::operate::supervisor_records::Restarter;
@@ -193,7 +194,7 @@ pub struct Ending {
 
 impl Ending {
     pub(super) fn of(event: &LoggedEvent) -> Option<Self> {
-        (event.name() == "attempt_ended").then(|| Self {
+        (event.name() == ATTEMPT_ENDED).then(|| Self {
             cause: event.detail("cause").unwrap_or_default(),
             message: event.message.clone(),
             time_ms: event.time_ms,

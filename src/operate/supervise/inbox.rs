@@ -7,10 +7,10 @@ use std::process::Command;
 
 use tempfile::NamedTempFile;
 
-use crate::events;
 use crate::monitor::notice::{Notice, VARIABLE};
 use crate::operate::job_roots;
 use crate::store::Root;
+use crate::{events, paths};
 
 #[derive(Default)]
 pub(super) struct Inbox {
@@ -40,7 +40,7 @@ impl Inbox {
         };
         Self {
             file,
-            root: job_roots::real_path(root),
+            root: paths::resolve(&root.path),
             ..Self::default()
         }
     }
@@ -91,7 +91,7 @@ impl Inbox {
 
     /// The tokens with which the job has opened this root, if it has.
     pub(super) fn writers(&self, root: &Root) -> Option<&Vec<String>> {
-        self.writers.get(&job_roots::real_path(root))
+        self.writers.get(&paths::resolve(&root.path))
     }
 
     /// Whether any report has come.

@@ -13,8 +13,8 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use crate::operate::job_roots;
 use crate::store::{Root, Writers};
 use crate::sys::host::{Liveness, Process};
-use crate::usage::{Tree, field, text};
-use crate::{Error, Result, events, slurm};
+use crate::usage::{Tree, text};
+use crate::{Error, Result, events, paths, slurm};
 
 const MARK: &str = "STEPKEEP_SUPERVISOR";
 const POLL: Duration = Duration::from_millis(20);
@@ -31,7 +31,7 @@ pub(super) struct ProcessTree {
 
 /// How the marks of all supervisors of a root begin.
 fn opening(root: &Root) -> String {
-    job_roots::digest(&job_roots::real_path(root)) + " "
+    job_roots::digest(&paths::resolve(&root.path)) + " "
 }
 
 impl ProcessTree {
@@ -83,8 +83,7 @@ impl ProcessTree {
     /// Each `srun` among them, without the helper that it forks.
     pub(super) fn sruns(&mut self) -> Vec<u32> {
         let all = Vec::from_iter(self.running().into_iter().filter(is_srun));
-        let parent = |pid| field(&text(format!("/proc/{pid}/status").as_ref()), "PPid:");
-        let is_helper = |pid: &u32| all.iter().any(|srun| parent(*pid) == Some((*srun).into()));
+        let is_helper = |pid: &u32| self.tree.parent(*pid).is_some_and(|up| all.contains(&up));
         Vec::from_iter(all.iter().copied().filter(|pid| !is_helper(pid)))
     }
 

@@ -1,13 +1,14 @@
 //! What a command's roots say at one moment, and adding the supervisor's events to their journals.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use super::inbox::Inbox;
 use crate::StopReason;
 use crate::events::{self, Event};
 use crate::operate::job_roots::jobs;
 use crate::operate::log::JOURNAL_BYTES;
-use crate::operate::{LoggedEvent, State, Status, log, status};
+use crate::operate::status::{Detail, WriterCheck};
+use crate::operate::{LoggedEvent, State, Status, log};
 use crate::store::{Journal, Root};
 
 /// The roots at one moment. One that cannot be read is the job's to complain of.
@@ -117,9 +118,16 @@ impl Survey {
 
 impl JobRoot {
     fn of(root: &Root) -> Self {
+        let mut journals = HashMap::new();
+        let mut keep =
+            |root: &Root, end: &[u8]| _ = journals.insert(root.path.clone(), log::parse(end));
+        let status = WriterCheck::settled(&root.path)
+            .and_then(|check| check.status_and_journals(Detail::default(), &mut keep));
         let (mut members, mut attempts) = (Vec::new(), BTreeSet::new());
         for root in root.members().unwrap_or_default() {
-            let events = log::events(&root, JOURNAL_BYTES).unwrap_or_default();
+            // A root that has no status may still have a journal.
+            let read = || log::events(&root, JOURNAL_BYTES).unwrap_or_default();
+            let events = journals.remove(&root.path).unwrap_or_else(read);
             let folders = root.attempts().unwrap_or_default();
             let last = events.last().map(|event| &event.attempt);
             let writer = (last.filter(|last| folders.contains(last)))
@@ -135,7 +143,7 @@ impl JobRoot {
             });
         }
         Self {
-            status: status(&root.path).ok(),
+            status: status.ok(),
             members,
             attempts,
         }
