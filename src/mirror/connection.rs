@@ -25,7 +25,7 @@ pub(crate) struct Store {
 }
 
 impl Store {
-    #[cfg(any(test, feature = "mirror"))]
+    #[cfg(any(test, fuzzing, feature = "mirror"))]
     pub(crate) fn new(address: Address, bucket: Arc<dyn Bucket>) -> Self {
         let progress = Arc::new(|_| ());
         Self {

@@ -20,11 +20,12 @@ mod stores;
 mod transfer;
 mod uploader;
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(fuzzing, allow(dead_code))]
 pub(crate) mod memory;
 
 pub(crate) use address::Address;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) use bucket::Bucket;
 pub(crate) use choices::Choices;
 pub(crate) use connection::Store;

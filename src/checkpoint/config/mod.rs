@@ -49,7 +49,7 @@ pub struct Config {
     pub(crate) mirror_wait: Duration,
     pub(crate) group: Option<SharedGroup>,
     /// Stands in for the server.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(crate) bucket: Option<Arc<dyn crate::mirror::Bucket>>,
     #[cfg(feature = "cuda")]
     gpus_in_use: Option<Probe>,
@@ -98,7 +98,7 @@ impl Config {
             mirror_patience: Patience::DEFAULT_LIMIT,
             mirror_wait: Duration::from_secs(120),
             group: None,
-            #[cfg(test)]
+            #[cfg(any(test, fuzzing))]
             bucket: None,
             #[cfg(feature = "cuda")]
             gpus_in_use: None,
@@ -282,7 +282,7 @@ impl Config {
         };
         address.check_apart_from(self.root())?;
         let mut store = match () {
-            #[cfg(test)]
+            #[cfg(any(test, fuzzing))]
             () if let Some(bucket) = self.bucket.clone() => Store::new(address, bucket),
             () => Store::connect(address, self.abort.clone())?,
         };
