@@ -113,3 +113,14 @@ pub(crate) fn assert_says(message: impl ToString, parts: &[&str]) {
         assert!(message.contains(part), "{part:?} is not in: {message}");
     }
 }
+
+/// A folder that stands in for `/`, with these files.
+pub(crate) fn system_of(files: &[(&str, &str)]) -> tempfile::TempDir {
+    let system = tempfile::tempdir().unwrap();
+    for (name, text) in files {
+        let path = system.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
+    }
+    system
+}

@@ -6,9 +6,6 @@ use std::{fmt, io};
 
 use bytes::Bytes;
 
-/// How long a writer yields, to however many reservations. Their runs may have been killed.
-pub(super) const RESERVED_FOR: Duration = Duration::from_secs(900);
-
 /// Changes whenever a key's bytes do.
 pub(crate) type Version = String;
 
@@ -27,6 +24,27 @@ pub(crate) struct Part {
     /// From 0.
     pub(super) number: usize,
     pub(super) offset: u64,
+}
+
+/// The sizes and times that suit a bucket.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Tuning {
+    /// The size of the pieces in which an object moves. S3 takes no part below 5 MiB.
+    pub(super) piece_bytes: u64,
+    /// The pause after a failure doubles from the first of these to the second.
+    pub(super) first_pause: Duration,
+    pub(super) longest_pause: Duration,
+    /// How long a writer yields, to however many reservations. Their runs may have been killed.
+    pub(super) reserved_for: Duration,
+}
+
+impl Tuning {
+    pub(super) const DEFAULT: Self = Self {
+        piece_bytes: 8 << 20,
+        first_pause: Duration::from_millis(250),
+        longest_pause: Duration::from_secs(5),
+        reserved_for: Duration::from_secs(900),
+    };
 }
 
 /// The calls block, and may come from several threads at once. One that fails may still take
@@ -61,9 +79,8 @@ pub(crate) trait Bucket: Send + Sync + fmt::Debug {
     /// Lets calls work for a moment more, in spite of a hang-up or an abort.
     fn allow_last_calls(&self);
 
-    /// How long a writer yields to reservations. Only a test has another time.
-    fn reserved_for(&self) -> Duration {
-        RESERVED_FOR
+    fn tuning(&self) -> Tuning {
+        Tuning::DEFAULT
     }
     /// The server, if there is one.
     fn endpoint(&self) -> Option<&str> {

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::bucket::{Condition, RESERVED_FOR, Version};
+use super::bucket::{Condition, Version};
 use super::head::{HEAD, Head};
 use super::patience::Patience;
 use super::remote::{Mirror, TRIES, Tokens};
@@ -109,7 +109,7 @@ impl Mirror {
             return Ok(());
         }
         let since = self.yielding_since.get_or_insert_with(Instant::now);
-        match since.elapsed() < self.store.bucket.reserved_for() {
+        match since.elapsed() < self.store.bucket.tuning().reserved_for {
             true => Err(self.busy("a run that is starting from it")),
             false => Ok(()),
         }
@@ -182,7 +182,7 @@ impl Drop for Mirror {
         if let Some(tokens) = self.tokens.take()
             && let Err(error) = self.give_back(tokens)
         {
-            let pause = humantime::format_duration(RESERVED_FOR);
+            let pause = humantime::format_duration(self.store.bucket.tuning().reserved_for);
             events::warn(&format!(
                 "{error}; the mirror may stay reserved, so a run that is live on it pauses its \
                  uploads for up to {pause}"

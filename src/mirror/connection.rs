@@ -74,7 +74,8 @@ impl Store {
             )
         };
         let key = self.address.key(name);
-        let outcome = (self.patience).wait_for(action, || call(&*self.bucket, &key));
+        let outcome =
+            (self.patience).wait_for(self.bucket.tuning(), action, || call(&*self.bucket, &key));
         outcome.map_err(|cause| Error::system(action(), cause))
     }
 

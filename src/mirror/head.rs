@@ -49,7 +49,7 @@ impl Held {
         }
     }
 
-    /// The same on all ranks for the generations that they committed together.
+    /// Its cursor and attempt, which are equal on the ranks that committed it together.
     pub(crate) fn id(&self) -> (u64, String) {
         (self.listed.cursor, self.attempt.clone())
     }

@@ -9,7 +9,7 @@ use std::{fmt, io};
 
 use bytes::Bytes;
 
-use super::bucket::{Bucket, Condition, Part, RESERVED_FOR, Version};
+use super::bucket::{Bucket, Condition, Part, Tuning, Version};
 use crate::Digest;
 use crate::error::Outage;
 use crate::sys::sync::lock;
@@ -234,8 +234,14 @@ impl Bucket for Client {
         self.in_last_calls.store(true, Ordering::Relaxed);
     }
 
-    fn reserved_for(&self) -> Duration {
-        (self.server.state().reserved_for).unwrap_or(RESERVED_FOR)
+    fn tuning(&self) -> Tuning {
+        let reserved_for = self.server.state().reserved_for;
+        Tuning {
+            piece_bytes: 100 << 10,
+            first_pause: Duration::from_millis(1),
+            longest_pause: Duration::from_millis(20),
+            reserved_for: reserved_for.unwrap_or(Tuning::DEFAULT.reserved_for),
+        }
     }
 
     fn hang_up(&self) {

@@ -4,14 +4,11 @@ use std::io;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::bucket::Tuning;
 use crate::error::Outage;
 use crate::events;
 use crate::sys::sync::lock;
 
-/// The pause after a failure doubles from the first of these to the second.
-pub(super) const FIRST_PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 250 });
-pub(super) const LONGEST_PAUSE: Duration =
-    Duration::from_millis(if cfg!(test) { 20 } else { 5000 });
 /// How often a wait says so, and how often it looks whether it should end.
 const WARN_EVERY: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(50);
@@ -43,10 +40,11 @@ impl Patience {
     /// Repeats `call` while it fails with an [`Outage`]. `action` completes "cannot …".
     pub(super) fn wait_for<T>(
         &self,
+        tuning: Tuning,
         action: impl Fn() -> String,
         mut call: impl FnMut() -> io::Result<T>,
     ) -> io::Result<T> {
-        let (began, mut pause) = (Instant::now(), FIRST_PAUSE);
+        let (began, mut pause) = (Instant::now(), tuning.first_pause);
         let left = || self.limit.saturating_sub(began.elapsed());
         let is_stopped = || self.stops.iter().any(|is_stopped| is_stopped());
         loop {
@@ -77,7 +75,7 @@ impl Patience {
             if is_stopped() {
                 return give_up("a stop has ended the wait");
             }
-            pause = LONGEST_PAUSE.min(pause * 2);
+            pause = tuning.longest_pause.min(pause * 2);
         }
     }
 

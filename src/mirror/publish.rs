@@ -95,7 +95,8 @@ impl Mirror {
         Ok(found)
     }
 
-    /// The same, and makes those keys garbage. No put of a head may be undecided.
+    /// Marks the objects whose keys are missing, and makes garbage of the keys that the table does
+    /// not name. No put of a head may be undecided.
     pub(crate) fn sweep(&mut self) -> Result<()> {
         let found = self.mark_lost()?;
         let table = self.head.table.map(|(key, _)| key);

@@ -95,7 +95,7 @@ impl Mirror {
         })
     }
 
-    /// The same for a rank's mirror below this place, or that of a run alone. A place that is laid
+    /// Opens a rank's mirror below this place, or that of a run alone. A place that is laid
     /// out for the other kind is refused.
     pub(crate) fn open_for(store: &Store, rank: Option<usize>) -> Result<Self> {
         let place = &store.address.as_path();

@@ -16,8 +16,7 @@ use crate::{Error, Result};
 
 /// How many pieces are in memory, and under way, at once.
 const PARALLEL_PIECES: usize = 8;
-/// S3 takes no part below 5 MiB, and no more than 10,000 of them.
-const PIECE_BYTES: u64 = if cfg!(test) { 100 << 10 } else { 8 << 20 };
+/// S3 takes no more parts than this.
 const MOST_PIECES: u64 = 10_000;
 
 /// A stretch of an object.
@@ -38,9 +37,10 @@ impl Piece<'_> {
 }
 
 /// An empty object has one empty piece.
-fn pieces(rows: &[Row]) -> impl Iterator<Item = Piece<'_>> {
-    rows.iter().flat_map(|row| {
-        let size = PIECE_BYTES.max(row.len.div_ceil(MOST_PIECES));
+fn pieces<'a>(store: &Store, rows: &'a [Row]) -> impl Iterator<Item = Piece<'a>> + use<'a> {
+    let least = store.bucket.tuning().piece_bytes;
+    rows.iter().flat_map(move |row| {
+        let size = least.max(row.len.div_ceil(MOST_PIECES));
         let starts = (0..row.len.max(1)).step_by(size as usize).enumerate();
         starts.map(move |(number, start)| Piece {
             row,
@@ -132,7 +132,7 @@ pub(super) fn upload(
     mut arrived: impl FnMut(&Row),
 ) -> Result<()> {
     let mut reading: Option<(Outgoing, Option<Arc<Parts>>)> = None;
-    let jobs = pieces(rows).map(|piece| {
+    let jobs = pieces(store, rows).map(|piece| {
         let name = piece.row.key.to_string();
         let (mut object, parts) = match reading.take() {
             Some(reading) => reading,
@@ -171,7 +171,7 @@ pub(super) fn upload(
 
 /// Puts objects into the writer's root, and returns those of which the mirror has no whole copy.
 pub(super) fn download(store: &Store, into: &Workspace, rows: &[Row]) -> Result<BTreeSet<Digest>> {
-    let jobs = pieces(rows).map(|piece| {
+    let jobs = pieces(store, rows).map(|piece| {
         Ok(move || {
             let (name, range) = (piece.row.key.to_string(), piece.range.clone());
             match range.is_empty() {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::address::Address;
 use super::connection::Store;
-use super::patience::{FIRST_PAUSE, LONGEST_PAUSE, Patience};
+use super::patience::Patience;
 use super::remote::Mirror;
 use crate::events::{self, Event};
 use crate::store::{Generation, Journal, Listed, Pinned, Root};
@@ -212,13 +212,14 @@ struct Worker {
 
 impl Worker {
     fn run(mut self) {
-        let (mut pause, mut warned) = (FIRST_PAUSE, None::<Instant>);
+        let tuning = self.mirror.store.bucket.tuning();
+        let (mut pause, mut warned) = (tuning.first_pause, None::<Instant>);
         while let Some(work) = self.next_work() {
             let awaited = lock(&self.shared.state).awaited;
             self.mirror.is_ending = awaited;
             let error = match self.carry_out(work) {
                 Ok(()) => {
-                    (pause, warned) = (FIRST_PAUSE, None);
+                    (pause, warned) = (tuning.first_pause, None);
                     continue;
                 }
                 Err(error) if error.is_interruption() => return,
@@ -237,7 +238,7 @@ impl Worker {
                 self.shared
                     .wait(pause, |s| s.closed || s.awaited != awaited),
             );
-            pause = LONGEST_PAUSE.min(pause * 2);
+            pause = tuning.longest_pause.min(pause * 2);
         }
     }
 

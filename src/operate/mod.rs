@@ -12,8 +12,8 @@ mod group;
 mod job_roots;
 mod log;
 mod ls;
-mod pull;
-mod push;
+pub(crate) mod pull;
+pub(crate) mod push;
 mod repair;
 mod rewind;
 mod show;
@@ -49,8 +49,6 @@ pub use supervise::{Ran, RunOptions, report_failure, run};
 pub(crate) use supervisor_records::Restarter;
 pub use top::{Top, top};
 pub use verify::{DamageFound, Verification, verify};
-#[cfg(test)]
-pub(crate) use {pull::pull_from, push::push_to};
 
 pub use crate::monitor::LastSeen;
 use crate::store::{History, Root};

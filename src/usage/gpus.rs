@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn library_waits_until_the_process_has_opened_a_gpu() {
-        let process = crate::usage::system_of(&[("fd/0", "")]);
+        let process = crate::test_support::system_of(&[("fd/0", "")]);
         let (mut gpus, tree) = (Gpus::new(GpuUse::OnceOpened), Tree::new(0));
         assert_eq!(
             (gpus.read(process.path(), &tree), gpus.waiting.is_some()),

@@ -84,7 +84,7 @@ pub(crate) fn size(bytes: u64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::usage::system_of;
+    use crate::test_support::system_of;
 
     fn read(files: &[(&str, &str)]) -> Memory {
         Memory::read(system_of(files).path(), "self")

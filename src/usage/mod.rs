@@ -36,15 +36,3 @@ pub use summary::{Percentiles, Summary};
 pub(crate) use tree::Tree;
 pub(crate) use trend::Trend;
 pub use window::Window;
-
-/// A folder that stands in for `/`, with these files.
-#[cfg(test)]
-pub(crate) fn system_of(files: &[(&str, &str)]) -> tempfile::TempDir {
-    let system = tempfile::tempdir().unwrap();
-    for (name, text) in files {
-        let path = system.path().join(name);
-        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-        std::fs::write(path, text).unwrap();
-    }
-    system
-}

@@ -95,7 +95,7 @@ fn cpus(system: &Path) -> Option<(u32, f64)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::usage::system_of;
+    use crate::test_support::system_of;
     use crate::usage::tree::tests::line;
 
     #[test]

@@ -33,7 +33,7 @@ struct Handle(Arc<Shared>);
 struct Shared {
     began: Instant,
     began_ms: u64,
-    /// Held for a whole reading, which keeps them in order. It is taken before `state`.
+    /// Locked for a whole reading, which keeps them in order. It is taken before `state`.
     probe: Mutex<Probe>,
     state: Mutex<State>,
     changed: Condvar,
@@ -67,6 +67,11 @@ impl Sampler {
     }
 
     /// Takes a reading, and goes on to take them on a thread. It does nothing if it has started.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Storage`] if the thread cannot be started, and [`Error::Invalid`] in a forked
+    /// child.
     pub fn start(&self) -> Result<()> {
         let shared = self.0.get()?.0.clone();
         let number = self.change(|state, now| {
@@ -163,7 +168,7 @@ impl Sampler {
         self.0.get().map(work).unwrap_or_default()
     }
 
-    /// The same, and wakes the thread.
+    /// Changes the state, and wakes the thread.
     fn change<T: Default>(&self, work: impl FnOnce(&mut State, Duration) -> T) -> T {
         let result = self.look(work);
         self.0

@@ -48,7 +48,7 @@ pub struct Summary {
     pub cores_busy: Option<Percentiles<f64>>,
     /// The CPU seconds from the first reading to the last.
     pub cpu_s: Option<f64>,
-    /// The same for each unit of work, if there was any.
+    /// The CPU seconds for each unit of work, if there was any.
     pub cpu_s_per_unit: Option<f64>,
     /// The most memory on all GPUs together, in bytes.
     pub gpu_memory: Option<u64>,

@@ -108,8 +108,9 @@ fn with_profile(
     Ok(builder)
 }
 
-/// Also returns the server. In the virtual-hosted style, `object_store` takes an endpoint to have
-/// the bucket's name already, where AWS's own tools put it in front.
+/// Names the bucket to the builder, and returns it with the server's URL. In the virtual-hosted
+/// style, `object_store` takes an endpoint to have the bucket's name already, where AWS's own tools
+/// put it in front.
 fn with_bucket(builder: AmazonS3Builder, bucket: &str) -> (AmazonS3Builder, String) {
     let builder = builder.with_bucket_name(bucket);
     let get = |key| builder.get_config_value(&key);

@@ -196,3 +196,25 @@ fn finish(unfinished: &Path, path: &Path) -> io::Result<()> {
     sync_dir(path.parent().unwrap_or(path))?;
     check_mounted(path)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn object_appears_once_its_parts_are_joined() {
+        let (mirror, bucket) = (tempfile::tempdir().unwrap(), Folder::new(None).unwrap());
+        fs::create_dir(mirror.path().join(HEAD)).unwrap();
+        let file = mirror.path().join("1-1/object");
+        let key = &file.to_str().unwrap()[1..];
+        let id = bucket.begin_parts(key).unwrap();
+        for (number, offset, bytes) in [(1, 3, "de"), (0, 0, "abc")] {
+            bucket
+                .put_part(key, &id, Part { number, offset }, bytes.into())
+                .unwrap();
+        }
+        assert!(!file.exists());
+        bucket.join_parts(key, &id, &[]).unwrap();
+        assert_eq!(bucket.get_range(key, 1..5).unwrap(), "bcde");
+    }
+}

@@ -45,7 +45,7 @@ impl HttpConnector for Connector {
             .tls_backend_preconfigured(self.tls(allow_http).map_err(wrap)?)
             .https_only(!allow_http)
             .connect_timeout(time(ClientConfigKey::ConnectTimeout, 5))
-            // A connection for each lane: they would share one over HTTP/2.
+            // A connection for each piece: they would share one over HTTP/2.
             .http1_only();
         // Another crate may have turned these on, and they would change the lengths.
         let client = client.no_gzip().no_brotli().no_zstd().no_deflate();

@@ -21,13 +21,6 @@ impl Variables {
         Self(pairs.filter(|(_, value)| !value.is_empty()).collect())
     }
 
-    /// From `NAME=value,NAME=value`.
-    #[cfg(test)]
-    pub(super) fn of(text: &str) -> Self {
-        let pairs = text.split(',').filter_map(|pair| pair.split_once('='));
-        Self::new(pairs.map(|(name, value)| (name.into(), value.into())))
-    }
-
     pub(super) fn get(&self, name: &str) -> Option<&str> {
         self.0.get(name).map(String::as_str)
     }
@@ -97,4 +90,17 @@ pub(super) fn check_endpoint(name: &str, value: &str) -> Result<(), String> {
 
 pub(super) fn is_plain_http(endpoint: &str) -> bool {
     endpoint.to_lowercase().starts_with("http:")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Variables;
+
+    impl Variables {
+        /// From `NAME=value,NAME=value`.
+        pub(in crate::mirror::stores) fn of(text: &str) -> Self {
+            let pairs = text.split(',').filter_map(|pair| pair.split_once('='));
+            Self::new(pairs.map(|(name, value)| (name.into(), value.into())))
+        }
+    }
 }

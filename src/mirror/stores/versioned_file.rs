@@ -20,7 +20,7 @@ use crate::sys::os_disk::OsDisk;
 const POINTER: &str = "current-";
 /// A listing that is made during a rename may show neither name.
 const LISTINGS: usize = 100;
-const PAUSE: Duration = Duration::from_millis(if cfg!(test) { 1 } else { 30 });
+const PAUSE: Duration = Duration::from_millis(30);
 
 /// The key of the versioned file whose pointer this is.
 pub(super) fn key_of(file: &str) -> Option<&str> {
@@ -148,7 +148,7 @@ fn create_dirs(dir: &Path) -> io::Result<()> {
     create_dir(dir)
 }
 
-/// The same, in a parent that exists.
+/// Makes a folder in a parent that exists, and makes its name durable.
 pub(super) fn create_dir(dir: &Path) -> io::Result<()> {
     match fs::create_dir(dir) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),

@@ -90,7 +90,7 @@ impl Counter {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::usage::system_of;
+    use crate::test_support::system_of;
 
     /// Whether one more kill in `file` explains a bad exit code, and a SIGKILL.
     fn explains(membership: &str, file: &str) -> [bool; 2] {

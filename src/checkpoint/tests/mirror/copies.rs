@@ -7,11 +7,11 @@ fn yes<'a>() -> operate::CopyOptions<'a> {
 }
 
 fn push(machine: &Machine, server: &Server) -> Result<operate::Copied> {
-    operate::push_to(&root_on(machine), &store_of(server), yes()).map(Option::unwrap)
+    operate::push::push_to(&root_on(machine), &store_of(server), yes()).map(Option::unwrap)
 }
 
 fn pull(machine: &Machine, server: &Server) -> Result<operate::Copied> {
-    operate::pull_from(&root_on(machine), &store_of(server), yes()).map(Option::unwrap)
+    operate::pull::pull_from(&root_on(machine), &store_of(server), yes()).map(Option::unwrap)
 }
 
 #[test]
@@ -88,7 +88,8 @@ fn pull_asks_before_it_drops_a_generation() {
     let (rewound, server) = both_at(3, 9);
     let stale = rewound.after_power_cut(Loss::Nothing);
     rewind(&rewound, 2);
-    let unconfirmed = operate::push_to(&root_on(&rewound), &store_of(&server), Default::default());
+    let unconfirmed =
+        operate::push::push_to(&root_on(&rewound), &store_of(&server), Default::default());
     assert!(unconfirmed.unwrap().is_none() && held_by(&server) == [2, 3]);
     push(&rewound, &server).unwrap();
     let (before, mut asked) = (stored(&stale), Vec::new());
@@ -97,7 +98,7 @@ fn pull_asks_before_it_drops_a_generation() {
         false
     };
     assert!(
-        operate::pull_from(&root_on(&stale), &store_of(&server), yes().confirm(decline))
+        operate::pull::pull_from(&root_on(&stale), &store_of(&server), yes().confirm(decline))
             .unwrap()
             .is_none()
     );
@@ -136,7 +137,7 @@ fn pull_follows_a_writer_that_moves_on_under_it() {
     });
     let store = Store::new(URL.parse().unwrap(), client);
     let (pulled, warned) =
-        warnings(|| operate::pull_from(&root_on(&copy), &store, Default::default()));
+        warnings(|| operate::pull::pull_from(&root_on(&copy), &store, Default::default()));
     assert_eq!((pulled.unwrap().unwrap().cursor, warned), (5, vec![]));
     assert_durable(&copy, 5);
 }

@@ -30,8 +30,8 @@ fn version_2_is_written_once_a_capture_asks_and_follows_every_copy() {
     assert_eq!((versions_on(&first), version_of(&server)), ([2, 2], 2));
 
     let (pulled, pushed) = (machine(), Server::default());
-    operate::pull_from(&root_on(&pulled), &store_of(&server), Default::default()).unwrap();
-    operate::push_to(&root_on(&pulled), &store_of(&pushed), Default::default()).unwrap();
+    operate::pull::pull_from(&root_on(&pulled), &store_of(&server), Default::default()).unwrap();
+    operate::push::push_to(&root_on(&pulled), &store_of(&pushed), Default::default()).unwrap();
     assert_eq!((versions_on(&pulled), version_of(&pushed)), ([2, 2], 2));
 
     // An attempt that does not ask still carries what the earlier one stored.

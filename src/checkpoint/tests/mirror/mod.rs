@@ -126,7 +126,7 @@ fn held_by(server: &Server) -> Vec<u64> {
         .collect();
     if let Some(&cursor) = listed.last() {
         let elsewhere = machine();
-        operate::pull_from(&root_on(&elsewhere), &store_of(server), Default::default())
+        operate::pull::pull_from(&root_on(&elsewhere), &store_of(server), Default::default())
             .unwrap()
             .unwrap();
         assert_eq!(cursors_on(&elsewhere), listed);
@@ -152,7 +152,7 @@ fn key_of(server: &Server, digest: Digest) -> String {
 #[track_caller]
 fn assert_no_leftovers(server: &Server) {
     let elsewhere = machine();
-    operate::pull_from(&root_on(&elsewhere), &store_of(server), Default::default()).unwrap();
+    operate::pull::pull_from(&root_on(&elsewhere), &store_of(server), Default::default()).unwrap();
     let objects = elsewhere.names(Path::new(ROOT).join("objects")).unwrap();
     assert_eq!(
         object_keys(server).len(),

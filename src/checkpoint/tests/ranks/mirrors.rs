@@ -141,7 +141,7 @@ fn ranks_are_pushed_from_their_machines_and_pulled_into_one_folder() {
     let (machines, server, shared) = (machines_at(3), Server::default(), machine());
     for (rank, machine) in machines.iter().enumerate() {
         assert_eq!(
-            operate::push_to(&root_on(machine), &store_of(&server), Default::default())
+            operate::push::push_to(&root_on(machine), &store_of(&server), Default::default())
                 .unwrap()
                 .unwrap()
                 .ranks,
@@ -150,9 +150,10 @@ fn ranks_are_pushed_from_their_machines_and_pulled_into_one_folder() {
     }
     let alone = Checkpoint::open_in(mirrored(&server), shared.process().env());
     assert_says(alone.unwrap_err(), &["checkpoint has a group of ranks"]);
-    let pulled = operate::pull_from(&root_on(&shared), &store_of(&server), Default::default())
-        .unwrap()
-        .unwrap();
+    let pulled =
+        operate::pull::pull_from(&root_on(&shared), &store_of(&server), Default::default())
+            .unwrap()
+            .unwrap();
     assert_eq!((pulled.cursor, pulled.ranks), (3, vec![0, 1, 2]));
     assert_eq!(finish_all(&vec![shared; SIZE], |_| {}), 3);
 }
