@@ -23,7 +23,7 @@ pub(crate) fn encode(table: &impl Serialize, out: &mut Vec<u8>) -> Result<()> {
         Ok(len) => Err(Error::invalid(format!(
             "a table of {len} bytes is too large to store"
         ))),
-        Err(error) => Err(Error::invalid(format!("cannot encode a table: {error}"))),
+        Err(error) => Err(Error::internal(format!("cannot encode a table: {error}"))),
     }
 }
 

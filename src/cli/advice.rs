@@ -33,7 +33,8 @@ pub(super) fn after_error(error: &Error, tried: Tried) -> Option<String> {
     (root.is_absolute()).then(|| format!("try: stepkeep {command} {}", quoted(root)))
 }
 
-const RESTORE: &str = "restore what is lost from a mirror or a copy, or start in a new root";
+pub(super) const RESTORE: &str =
+    "restore what is lost from a mirror or a copy, or start in a new root";
 
 pub(super) fn in_state(status: &Status, root: &Path) -> String {
     let advice = match (status.state, status.restarter) {

@@ -89,7 +89,7 @@ impl Output {
 
     fn end_json(&mut self, written: serde_json::Result<()>) -> Result<()> {
         self.bytes.push(b'\n');
-        written.map_err(|error| Error::invalid(format!("cannot write JSON: {error}")))
+        written.map_err(|error| Error::internal(format!("cannot write JSON: {error}")))
     }
 
     /// Under `--json`, prints the error that the command has shown in place of half a report.

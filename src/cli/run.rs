@@ -25,10 +25,10 @@ pub(super) struct Args {
     /// Kill and restart the job after this long with no tick and no boundary, such as 30m
     #[arg(long, value_name = "DURATION", value_parser = stall)]
     stall: Option<Duration>,
-    /// The same before the first step, while the job loads and restores
+    /// Kill and restart the job after this long with no progress while it loads and restores
     #[arg(long, value_name = "DURATION", value_parser = stall)]
     stall_loading: Option<Duration>,
-    /// The same after the last step, while the job writes its output
+    /// Kill and restart the job after this long with no progress while it writes its output
     #[arg(long, value_name = "DURATION", value_parser = stall)]
     stall_export: Option<Duration>,
     /// Give up after this many attempts in a row with no new commit [default: 3]

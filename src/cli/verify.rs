@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use console::Style;
 use indicatif::{ProgressBar, ProgressStyle};
 
+use super::advice::RESTORE;
 use super::output::{Code, Output, count, cursors, quoted, ranks_here, size};
 use crate::Result;
 use crate::operate::{self, Verification};
@@ -76,13 +77,9 @@ fn describe(found: &Verification, root: &str, out: &mut Output) {
     }
     out.line(match found.resume_at {
         Some(cursor) => format!("a resume would start after {}", count(cursor, "step")),
-        None if has_lost_current =>
-        {
+        None if has_lost_current => {
             format!("a resume would be refused; try: stepkeep repair {root}{rank}")
         }
-        None => {
-            "a resume would be refused; restore what is lost from a mirror or a copy, or start in a new root"
-                .into()
-        }
+        None => format!("a resume would be refused; {RESTORE}"),
     });
 }

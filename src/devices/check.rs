@@ -10,7 +10,7 @@ use crate::{Error, Result};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceCheck {
-    /// The same pools, and the same physical GPU at each index.
+    /// The pools must be unchanged, with the same physical GPU at each index.
     #[default]
     Strict,
     /// As `Strict`, but UUIDs and serial numbers may differ. Results may then not be bit-exact.

@@ -11,16 +11,15 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
-use super::Gpu;
-use super::discovery;
+use super::{Gpu, discovery};
 
 /// Starting the driver takes seconds for each GPU that was idle.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// `None` if the child fails, as it does where this process has initialised the driver already.
 pub(super) fn visible_gpus() -> Option<Vec<Gpu>> {
     let (ours, theirs) = UnixStream::pair().ok()?;
-    ours.set_read_timeout(Some(PATIENCE)).ok()?;
+    ours.set_read_timeout(Some(TIMEOUT)).ok()?;
     // SAFETY: the child takes no lock of ours, and the C library makes its allocator and its
     // loader usable after a fork. It ends without running any destructor or exit handler.
     let child = unsafe { libc::fork() };

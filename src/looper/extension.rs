@@ -20,6 +20,10 @@ pub trait Extension<J: ?Sized> {
 
     /// Called once, before any step. It may return the cursor to start from; two extensions
     /// that return different ones are an error. After an error, `finish` is not called.
+    ///
+    /// # Errors
+    ///
+    /// Any error ends the run before its first step, and reaches the caller unchanged.
     fn start(&mut self, _job: &mut J, _plan: &Plan) -> Result<Option<usize>> {
         Ok(None)
     }
@@ -35,15 +39,28 @@ pub trait Extension<J: ?Sized> {
 
     /// Called after each finished step. An error skips the extensions after this one, so it vetoes
     /// a checkpoint that was added later, for the rest of the run.
+    ///
+    /// # Errors
+    ///
+    /// Any error reaches the caller unchanged. Wrap one of your own with
+    /// [`Error::job`](crate::Error::job).
     fn boundary(&mut self, job: &mut J, boundary: &mut Boundary<'_>) -> Result<()>;
 
     /// Waits for whatever this extension is doing in the background. The job may be in the
     /// middle of a step.
+    ///
+    /// # Errors
+    ///
+    /// The failure of that background work, which reaches the caller unchanged.
     fn flush(&mut self, _job: &mut J) -> Result<()> {
         Ok(())
     }
 
     /// Called once at the end, also after an error, when no deferred work is left.
+    ///
+    /// # Errors
+    ///
+    /// Any error becomes the run's. If the run has failed already, it is only logged.
     fn finish(&mut self, _job: &mut J, _end: &End) -> Result<()> {
         Ok(())
     }
@@ -114,6 +131,10 @@ impl Boundary<'_> {
 
     /// Waits for all [`Deferred`] work of this and earlier steps, and only then reports the
     /// first failure. A failure stays pending until some call reports it.
+    ///
+    /// # Errors
+    ///
+    /// The error that the work returned, or [`Job`](crate::Error::Job) if it panicked.
     pub fn quiesce(&mut self) -> Result<()> {
         self.deferred.quiesce()
     }
@@ -129,7 +150,7 @@ impl Boundary<'_> {
         self.stop = self.stop.or(Some(reason));
     }
 
-    /// The same, in place of any reason that it had.
+    /// Makes this boundary a stop for `reason`, in place of any reason that it had.
     pub(crate) fn stop_with(&mut self, reason: StopReason) {
         self.stop = Some(reason);
     }

@@ -58,6 +58,11 @@ pub struct Plan {
 
 impl Plan {
     /// A plan of these steps. No two may be equal.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if a step comes twice, or the plan or a name is above its
+    /// [limit](limits).
     pub fn new(steps: impl IntoIterator<Item = Step>) -> Result<Self> {
         let steps: Arc<[Step]> = steps.into_iter().take(limits::STEPS + 1).collect();
         if steps.len() > limits::STEPS {
@@ -78,6 +83,10 @@ impl Plan {
     }
 
     /// One step of `kind` for each name, indexed from 0.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the plan, `kind` or a name is above its [limit](limits).
     pub fn named(kind: &str, names: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
         let kind = Arc::<str>::from(kind);
         Self::new(names.into_iter().enumerate().map(|(index, name)| Step {
@@ -88,6 +97,10 @@ impl Plan {
     }
 
     /// `count` steps of `kind`, each named by its index.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `count` or `kind` is above its [limit](limits).
     pub fn numbered(kind: &str, count: usize) -> Result<Self> {
         Self::named(kind, (0..count).map(|index| index.to_string()))
     }

@@ -47,6 +47,10 @@ impl<'a, J: ?Sized> Looper<'a, J> {
 
     /// Makes these signals ask for a stop, from now until the run ends. A handler that the
     /// program had is still called, and is put back afterwards.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Storage`] if the system refuses a handler.
     pub fn stop_on_signals(mut self, signals: impl IntoIterator<Item = Signal>) -> Result<Self> {
         for signal in signals {
             self.handlers.push(self.stop.signals().listen(signal)?);
@@ -66,6 +70,11 @@ impl<'a, J: ?Sized> Looper<'a, J> {
 
     /// Calls `work` for each step that is still to do. An error ends the run at once, and
     /// nothing of the step that failed is committed.
+    ///
+    /// # Errors
+    ///
+    /// The first error of `work`, of deferred work or of an extension, unchanged, and those of
+    /// [`Looper::start`].
     pub fn run(
         self,
         job: &mut J,
@@ -82,6 +91,11 @@ impl<'a, J: ?Sized> Looper<'a, J> {
     }
 
     /// Starts the extensions, for a program that has its own loop.
+    ///
+    /// # Errors
+    ///
+    /// An extension's error, unchanged. [`Error::Invalid`] if two extensions want to start at
+    /// different cursors, or one wants to start beyond the plan.
     pub fn start(mut self, job: &mut J) -> Result<Run<'a, J>> {
         let mut cursor = None;
         let mut waiting = std::mem::take(&mut self.extensions).into_iter();
@@ -213,6 +227,11 @@ impl<J: ?Sized> Run<'_, J> {
     /// The step counts as finished even if an extension fails. After a commit that failed for
     /// a passing reason, such as a full disk, the loop may therefore go on: the next boundary
     /// tries again, or [`Run::finish`] if there is none.
+    ///
+    /// # Errors
+    ///
+    /// An extension's error, unchanged. [`Error::Invalid`] if `step` is not the next one, or the
+    /// run has stopped.
     pub fn boundary(&mut self, job: &mut J, step: &Step) -> Result<()> {
         // For a loop that knows its steps, and never asks.
         self.next_step();
@@ -252,11 +271,20 @@ impl<J: ?Sized> Run<'_, J> {
     }
 
     /// Waits for the extensions' background work, such as the commit in flight.
+    ///
+    /// # Errors
+    ///
+    /// An extension's error, unchanged, such as [`Error::Storage`] for a commit that failed.
     pub fn flush(&mut self, job: &mut J) -> Result<()> {
         (self.looper.extensions.iter_mut()).try_for_each(|extension| extension.flush(job))
     }
 
     /// Waits for all background work, and ends the run.
+    ///
+    /// # Errors
+    ///
+    /// The first error of deferred work or of an extension, unchanged. [`Error::Invalid`] if
+    /// deferred work has failed earlier in the run.
     pub fn finish(self, job: &mut J) -> Result<Outcome> {
         let cursor = self.cursor();
         let outcome = match self.stopping {

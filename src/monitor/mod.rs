@@ -27,7 +27,7 @@ use crate::workers::{Board, Phase, Watchdog};
 /// The loop has the first, and the job's own workers can have the rest.
 const SLOTS: usize = 256;
 /// How long a run that ends waits for the monitor, which a GPU driver may be holding up.
-const PATIENCE: Duration = Duration::from_secs(3);
+const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The loop's side. It never waits for the monitor, except when it is dropped.
 pub(crate) struct Watch {
@@ -121,7 +121,7 @@ impl Drop for Watch {
     fn drop(&mut self) {
         if let Some((monitor, ended)) = self.monitor.take() {
             let _ = monitor.send(Message::End);
-            let _ = ended.recv_timeout(PATIENCE);
+            let _ = ended.recv_timeout(TIMEOUT);
         }
         self.instruments.sampler.stop();
         self.instruments.board.close();

@@ -21,7 +21,7 @@ pub(crate) enum Notice {
     Opened(PathBuf, String),
     /// It could not begin its run, for this reason.
     Refused(String),
-    /// The same, where the reason is not the job's and may pass: an outage, or this root is busy.
+    /// It could not begin its run, for a reason that may pass: an outage, or this root is busy.
     Blocked(String, Option<PathBuf>),
     /// It is about to end because of this error.
     Failed(String),

@@ -35,6 +35,12 @@ impl Diff {
 
 /// Compares the generations of two roots at a cursor, or their newest ones. Artifacts are compared
 /// by digest, and the states are read only if their digests differ.
+///
+/// # Errors
+///
+/// [`NotFound`](crate::Error::NotFound) if a root has no such generation,
+/// [`Corrupt`](crate::Error::Corrupt) if what is read of it is damaged, and
+/// [those of any root](crate::operate#errors).
 pub fn diff(a: impl AsRef<Path>, b: impl AsRef<Path>, at: Option<usize>) -> Result<Diff> {
     let (a, b) = (root_at(a.as_ref())?, root_at(b.as_ref())?);
     read_steadily(&a, |a| {

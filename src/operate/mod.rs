@@ -3,6 +3,15 @@
 //! Readers take no lease and work on a live root. [`rewind`], [`repair`], [`gc`], [`push`] and
 //! [`pull`] take the lease, so a live run makes them [`Busy`](crate::Error::Busy). Only `pull`
 //! creates a root. Each report serializes as the command's `--json` prints it.
+//!
+//! # Errors
+//!
+//! A call that opens a root can fail in these ways, besides those that it lists:
+//!
+//! - [`Error::Invalid`] if the path is empty, a URL or a mirror;
+//! - [`Error::NotFound`] if there is no root, and [`Error::Foreign`] if the folder is another program's;
+//! - [`Error::NewerFormat`] if a later release wrote the root;
+//! - [`Error::Storage`] if the file system refuses a call.
 
 mod copy;
 mod diff;

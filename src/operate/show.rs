@@ -61,6 +61,12 @@ pub struct ArtifactInfo {
 }
 
 /// Describes the generation at a cursor, or the newest. It reads no artifact and no large tensor.
+///
+/// # Errors
+///
+/// [`NotFound`](crate::Error::NotFound) if the root has no such generation,
+/// [`Corrupt`](crate::Error::Corrupt) if what is read of it is damaged, and
+/// [those of any root](crate::operate#errors).
 pub fn show(root: impl AsRef<Path>, at: Option<usize>) -> Result<Summary> {
     read_steadily(&root_at(root.as_ref())?, |history| {
         summarize(history, pick(history, at)?)

@@ -26,12 +26,12 @@ pub fn stop(root: impl AsRef<Path>, wait: bool) -> Result<Holder> {
     ask(root.as_ref(), wait.then_some(Duration::MAX))
 }
 
-/// Like [`stop`] with `wait`, but waits no longer than `timeout`.
+/// Asks the root's live run to [`stop`], and waits for at most `timeout` until it has ended.
 ///
 /// # Errors
 ///
-/// Also [`Error::Storage`], with a cause of the kind `TimedOut`, if the job is still running then.
-/// The request stands.
+/// [`Error::NotFound`] if there is neither a live run nor a supervisor. [`Error::Storage`], with a
+/// cause of the kind `TimedOut`, if the job is still running then; the request stands.
 pub fn stop_within(root: impl AsRef<Path>, timeout: Duration) -> Result<Holder> {
     ask(root.as_ref(), Some(timeout))
 }

@@ -60,7 +60,8 @@ impl Record {
         }
     }
 
-    /// Also if Slurm cannot be asked from here: a request that nobody reads does no harm.
+    /// Whether Slurm may start its job again. That is assumed if Slurm cannot be asked from here,
+    /// since a request that nobody reads does no harm.
     fn may_run_again(&self) -> bool {
         let answer = self.slurm_job.map(slurm::Job::ask);
         answer.is_some_and(|job| job.map_or(true, |job| job.is_some_and(|job| job.is_active())))

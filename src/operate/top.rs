@@ -31,6 +31,11 @@ pub struct Top {
 
 /// Looks at a run, on this host or another, and makes it sample at its fastest for the next 5 s.
 /// That needs the right to write to the root. Of a group, all but the status is its first rank's.
+///
+/// # Errors
+///
+/// [`Corrupt`](crate::Error::Corrupt) if `CURRENT` is damaged, and
+/// [those of any root](crate::operate#errors).
 pub fn top(root: impl AsRef<Path>) -> Result<Top> {
     let mut root = root_at(root.as_ref())?;
     let status = status(&root.path)?;

@@ -8,7 +8,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::{DType, Device, Key, Record, Tensor, Value};
 
-/// The same cases on every run.
+/// Settings that give the same cases on every run.
 pub(super) fn seeded(cases: u32) -> Config {
     Config {
         cases,

@@ -15,6 +15,11 @@ use crate::{Adapter, Checkpoint, Config, Error, Looper, Plan, Result, Step, load
 ///
 /// `build` makes a fresh job, as a new process would, and `work` does one step. This is
 /// [`check_resume`] for a job that needs no more than [`Looper::run`].
+///
+/// # Errors
+///
+/// The first error of `build`, of `work` or of the checkpoint, unchanged. A difference is no error:
+/// the [`Verdict`] tells of it.
 pub fn check_adapter<J: Adapter>(
     plan: Plan,
     mut build: impl FnMut() -> Result<J>,

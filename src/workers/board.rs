@@ -35,11 +35,22 @@ struct Attached {
 impl Board {
     /// Makes a board under a new name, with 1 to 4,096 slots. It also removes the boards that this
     /// user's killed processes left.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `slots` is out of range, and [`Error::Storage`] if the shared memory
+    /// cannot be made.
     pub fn create(slots: usize) -> Result<Self> {
         Self::create_named(&format!("{:016x}", random()?), slots)
     }
 
-    /// The same, under a name that other programs can know beforehand.
+    /// Makes a board with 1 to 4,096 slots, under a name that other programs can know beforehand.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `slots` is out of range, or the name is taken or is not 1 to 100
+    /// letters, digits, dots, dashes and underscores. [`Error::Storage`] if the shared memory
+    /// cannot be made.
     pub fn create_named(name: &str, slots: usize) -> Result<Self> {
         if !(1..=MAX_SLOTS).contains(&slots) {
             return Err(Error::invalid(format!(
@@ -52,6 +63,11 @@ impl Board {
     }
 
     /// Opens a board by its name, in its present generation, or by its [address](Board::address).
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`] if this machine has no such board. [`Error::Invalid`] if the name is
+    /// malformed, or the file is not this user's board. [`Error::Storage`] if it cannot be opened.
     pub fn attach(address: &str) -> Result<Self> {
         let parts = address.split_once('@');
         let parts = parts.and_then(|(name, generation)| Some((name, generation.parse().ok()?)));

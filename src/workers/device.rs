@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const HANDLE_BYTES: usize = 256;
 const POLL: Duration = Duration::from_millis(1);
 /// A waiter that has not looked for this long loses its place: it may be paused, or dead.
-const PATIENCE_MS: u64 = 200;
+const PLACE_KEPT_MS: u64 = 200;
 
 /// What was published of a device.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -39,6 +39,10 @@ fn device(memory: &Memory, index: usize) -> Result<&Device> {
 
 impl Board {
     /// Publishes a device's size, and a handle of up to 256 bytes. Devices count from 0 to 31.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the index or the handle is too large.
     pub fn publish_device(&self, index: usize, size: u64, handle: &[u8]) -> Result<()> {
         if handle.len() > HANDLE_BYTES {
             return Err(Error::invalid(format!(
@@ -76,6 +80,11 @@ pub struct DeviceLock {
 impl Worker {
     /// Waits for a device's lock, behind those who asked earlier. Returns `None` if `timeout` has
     /// passed; asking again at once keeps the place. With no board the lock is given at once.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the index is above 31, or the worker has no slot or holds this lock
+    /// already.
     pub fn lock_device(&self, index: usize, timeout: Duration) -> Result<Option<DeviceLock>> {
         let lock = |taken_over| DeviceLock {
             worker: self.clone(),
@@ -97,10 +106,10 @@ impl Worker {
                     "this worker holds device {index} already"
                 )));
             }
-            let is_held =
+            let is_taken =
                 (slots.get(holder.index())).is_some_and(|slot| slot.is_occupied_by(holder));
             let is_ahead = |slot| place_of(slot, index).is_some_and(|theirs| theirs < place);
-            if !is_held
+            if !is_taken
                 && !slots[..seat.memory.slots()].iter().any(is_ahead)
                 && (device
                     .holder
@@ -140,7 +149,7 @@ fn wait_in(slot: &Slot, values: [u64; 3]) {
 
 fn place_of(slot: &Slot, index: usize) -> Option<u64> {
     let [device, place, looked] = slot.waiting.each_ref().map(|word| word.load(Relaxed));
-    (device == index as u64 + 1 && now_ms().abs_diff(looked) < PATIENCE_MS).then_some(place)
+    (device == index as u64 + 1 && now_ms().abs_diff(looked) < PLACE_KEPT_MS).then_some(place)
 }
 
 impl DeviceLock {

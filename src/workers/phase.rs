@@ -46,6 +46,10 @@ impl Phase {
 impl Board {
     /// The phase of this name, which is the same in every process on the board. A name has up
     /// to 64 bytes, and a board has room for 128.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the name is empty or too long, or the board has no room for it.
     pub fn phase(&self, name: &str) -> Result<Phase> {
         if let Some(position) = NAMES.iter().position(|ours| *ours == name) {
             return Ok(Phase(position as u16 + 1));

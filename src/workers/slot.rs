@@ -191,7 +191,7 @@ impl Slot {
         self.state.fetch_and(!TAKEN, SeqCst);
     }
 
-    /// The same, except for a resident's.
+    /// Ends the tenancy, unless the tenant is a run's own worker.
     pub(super) fn evict_guest(&self) {
         if self.generation.load(Relaxed) != RESIDENT {
             self.evict_anyone();

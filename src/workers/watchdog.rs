@@ -102,6 +102,10 @@ impl Watchdog {
     }
 
     /// Checks on a thread, at an interval of at least 10 ms. It does nothing if that is running.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Storage`] if the thread cannot be started.
     pub fn start(&self, interval: Duration) -> Result<()> {
         let mut thread = lock(&self.thread);
         if thread.is_none() {

@@ -76,7 +76,7 @@ impl Board {
         self.join_in(self.generation())
     }
 
-    /// The same, for a run's loop, which keeps its slot until the board is closed.
+    /// A new worker for a run's loop, which keeps its slot until the board is closed.
     pub(crate) fn reside(&self) -> Worker {
         self.join_in(RESIDENT)
     }

@@ -44,6 +44,12 @@ impl ExportOptions {
 
 /// Verifies the newest whole generation, and streams its artifacts to `out`. No file appears
 /// until all are written and synced.
+///
+/// # Errors
+///
+/// [`Error::Invalid`] if the options do not allow a run with steps left or a file that exists, or
+/// the artifacts cannot be merged. [`Error::Corrupt`] if no generation is whole, and
+/// [those of any root](crate::operate#errors).
 pub fn export(
     root: impl AsRef<Path>,
     out: impl AsRef<Path>,

@@ -26,7 +26,8 @@ pub struct Follower {
 ///
 /// # Errors
 ///
-/// If the folder is neither a root nor a group's. A damaged root can be followed.
+/// [`Error::NotFound`] or [`Error::Foreign`] if the folder is neither a root nor a group's. A
+/// damaged root can be followed.
 pub fn follow(root: impl AsRef<Path>) -> Result<Follower> {
     let root = root_at(root.as_ref())?;
     for member in root.members()? {
@@ -44,7 +45,7 @@ impl Follower {
     ///
     /// # Errors
     ///
-    /// If a journal cannot be read. One that is absent has no events.
+    /// [`Error::Storage`] if a journal cannot be read. One that is absent has no events.
     pub fn poll(&mut self) -> Result<Vec<LoggedEvent>> {
         // Each time, since the ranks of a job open their roots one by one.
         let ranks = self.root.ranks()?;

@@ -39,6 +39,10 @@ pub struct Generation {
 
 /// Reads a root's generations and its journal. Of a group it gives the generations that all ranks
 /// hold, and the events of all by their time.
+///
+/// # Errors
+///
+/// [`Error::Corrupt`] if `CURRENT` is damaged, and [those of any root](crate::operate#errors).
 pub fn log(root: impl AsRef<Path>) -> Result<Log> {
     let root = root_at(root.as_ref())?;
     let ranks = root.ranks()?;

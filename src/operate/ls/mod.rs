@@ -79,7 +79,8 @@ pub struct ListedRoot {
 ///
 /// # Errors
 ///
-/// Only if one of `folders` does not exist. A root that cannot be read is listed with a [`Flag`].
+/// [`Error::Storage`] if one of `folders` does not exist, and [`Error::Invalid`] if one is a URL
+/// or a mirror. A root that cannot be read is no error, and is listed with a [`Flag`].
 pub fn ls(
     folders: impl IntoIterator<Item = impl AsRef<Path>>,
     options: &ListOptions,

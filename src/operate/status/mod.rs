@@ -23,6 +23,11 @@ use crate::store::{History, Journal, Manifest, Patience, Root, Sighting, Writers
 use crate::{Error, Result, StopReason};
 
 /// Describes a root from `CURRENT`, one manifest and the end of the journal.
+///
+/// # Errors
+///
+/// [`Error::Corrupt`] if `CURRENT` is damaged, and [those of any root](crate::operate#errors). A
+/// damaged manifest only sets [`Status::damaged`].
 pub fn status(root: impl AsRef<Path>) -> Result<Status> {
     WriterCheck::settled(root.as_ref())?.status(Detail {
         size: true,

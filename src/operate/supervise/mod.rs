@@ -69,8 +69,9 @@ pub struct Ran {
 ///
 /// # Errors
 ///
-/// If a live run on this host holds the root, if the command cannot be started, or if a requeue
-/// was asked for and Slurm cannot do it.
+/// [`Busy`](crate::Error::Busy) if a live run on this host holds the root.
+/// [`Storage`](crate::Error::Storage) if the command cannot be started, or Slurm does not answer.
+/// [`Invalid`](crate::Error::Invalid) if a requeue was asked for and the job does not allow one.
 pub fn run(
     root: impl AsRef<Path>,
     command: &mut Command,

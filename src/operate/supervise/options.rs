@@ -58,13 +58,15 @@ impl RunOptions {
         self
     }
 
-    /// The same for the time before the first step, while the job loads and restores.
+    /// Kills the job, and starts it again, after this long with no progress before its first step,
+    /// while it loads and restores. By default it is off.
     pub fn stall_loading(mut self, limit: Duration) -> Self {
         self.stall.loading = Some(limit);
         self
     }
 
-    /// The same for the time after the last step, while the job writes its output.
+    /// Kills the job, and starts it again, after this long with no progress after its last step,
+    /// while it writes its output. By default it is off.
     pub fn stall_export(mut self, limit: Duration) -> Self {
         self.stall.export = Some(limit);
         self

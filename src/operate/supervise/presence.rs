@@ -17,7 +17,7 @@ use crate::{Error, Result, events};
 const ROUND: Duration = Duration::from_millis(250);
 const RENEW_EVERY: Duration = Duration::from_secs(5);
 /// How long to wait for the root's file system, which may hang.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 
 /// This process as a root's supervisor. A thread does the work, and nothing waits long for it.
 pub(super) struct Presence {
@@ -69,7 +69,7 @@ impl Presence {
     fn call(&self, call: Call) {
         let (done, answer) = mpsc::channel();
         let _ = self.calls.send((call, done));
-        let _ = answer.recv_timeout(PATIENCE);
+        let _ = answer.recv_timeout(TIMEOUT);
     }
 }
 

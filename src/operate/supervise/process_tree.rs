@@ -19,8 +19,8 @@ use crate::{Error, Result, events, paths, slurm};
 const MARK: &str = "STEPKEEP_SUPERVISOR";
 const POLL: Duration = Duration::from_millis(20);
 /// How long processes get to go after SIGKILL. Freeing the memory of a large one is slow.
-const PATIENCE: Duration = Duration::from_secs(120);
-const SRUN_PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(120);
+const SRUN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(super) struct ProcessTree {
     child: Child,
@@ -110,7 +110,7 @@ impl ProcessTree {
     fn end_slurm_steps(&mut self) {
         (self.sruns().into_iter()).for_each(|pid| send(pid, Signal::TERM));
         let began = Instant::now();
-        while !self.sruns().is_empty() && began.elapsed() < SRUN_PATIENCE {
+        while !self.sruns().is_empty() && began.elapsed() < SRUN_TIMEOUT {
             std::thread::sleep(POLL);
         }
     }
@@ -160,7 +160,7 @@ fn kill_all(mut tree: Tree, like: &str, is_ours: impl Fn(&str) -> bool) -> usize
         if left.is_empty() {
             return most;
         }
-        if began.elapsed() > PATIENCE {
+        if began.elapsed() > TIMEOUT {
             events::warn(&format!(
                 "these processes do not end: {}",
                 events::list(&left)

@@ -46,14 +46,22 @@ struct Layout {
 impl Tensor {
     /// A row-major CPU tensor that takes `elements` over, with no copy.
     ///
-    /// Fails if their number does not match the shape. The shape `[]` holds one element.
+    /// The shape `[]` holds one element.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the number of elements does not match the shape, or the shape is too
+    /// large.
     pub fn from_vec<T: Element>(shape: impl Into<Vec<usize>>, elements: Vec<T>) -> Result<Self> {
         Self::new(T::DTYPE, shape.into(), Memory::Owned(T::store(elements)))
     }
 
     /// A row-major CPU tensor over `bytes`, which are copied only if misaligned for the dtype.
     ///
-    /// Fails if their length does not match the dtype and the shape.
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the length does not match the dtype and the shape, and
+    /// [`Error::Storage`] if there is no memory for a copy.
     pub fn from_bytes(
         dtype: DType,
         shape: impl Into<Vec<usize>>,
@@ -91,7 +99,9 @@ impl Tensor {
     /// Says in which order the dimensions lie in memory, outermost first: `[0, 1]` is a
     /// row-major matrix and `[1, 0]` a column-major one. The shape and the bytes stay as they are.
     ///
-    /// Fails unless `order` names each dimension once.
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless `order` names each dimension once.
     pub fn with_order(self, order: impl Into<Vec<usize>>) -> Result<Self> {
         let (order, rank) = (order.into(), self.shape().len());
         if order.len() != rank || !(0..rank).all(|dimension| order.contains(&dimension)) {
@@ -164,14 +174,22 @@ impl Tensor {
         }
     }
 
-    /// The elements, in memory order. Fails if `T` is not the tensor's dtype.
+    /// The elements, in memory order.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `T` is not the tensor's dtype.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         self.check_dtype::<T>()?;
         T::view(self.bytes()).ok_or_else(misaligned)
     }
 
-    /// The elements, to change. Fails if `T` is not the tensor's dtype; otherwise it behaves as
-    /// [`Tensor::bytes_mut`].
+    /// The elements, to change. They are copied first whenever [`Tensor::bytes_mut`] would copy.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `T` is not the tensor's dtype, and [`Error::Storage`] if there is no
+    /// memory for a copy.
     pub fn make_mut<T: Element>(&mut self) -> Result<&mut [T]> {
         self.check_dtype::<T>()?;
         T::view_mut(self.bytes_mut()?).ok_or_else(misaligned)
@@ -181,7 +199,11 @@ impl Tensor {
     ///
     /// There is no copy if the tensor has no clones and owns its memory, as one that was restored
     /// or made by [`Tensor::from_vec`] does. Otherwise it first becomes a separate tensor with a
-    /// copy of the data, which fails only if memory runs out.
+    /// copy of the data.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Storage`] if there is no memory for the copy.
     pub fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         if !Arc::get_mut(&mut self.0).is_some_and(|inner| matches!(inner.memory, Memory::Owned(_)))
         {
@@ -192,7 +214,7 @@ impl Tensor {
         }
         match Arc::get_mut(&mut self.0).map(|inner| &mut inner.memory) {
             Some(Memory::Owned(storage)) => Ok(storage.bytes_mut()),
-            _ => Err(Error::invalid("a tensor is still shared after its copy")),
+            _ => Err(Error::internal("a tensor is still shared after its copy")),
         }
     }
 
@@ -218,7 +240,7 @@ impl Tensor {
 }
 
 fn misaligned() -> Error {
-    Error::invalid("a tensor's memory is misaligned for its dtype")
+    Error::internal("a tensor's memory is misaligned for its dtype")
 }
 
 fn byte_len(dtype: DType, shape: &[usize]) -> Result<usize> {

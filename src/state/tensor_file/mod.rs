@@ -88,15 +88,16 @@ fn file_dtype(dtype: DType) -> Option<Dtype> {
 
 /// The start of a file with these tensors, up to their data.
 pub(crate) fn header(infos: Vec<(String, TensorInfo)>) -> Result<Bytes> {
-    let failed = |why: String| Error::invalid(format!("cannot make a safetensors file: {why}"));
-    let metadata = Metadata::new(None, infos).map_err(|error| failed(error.to_string()))?;
+    let bug = |why: String| Error::internal(format!("cannot make a safetensors header: {why}"));
+    let metadata = Metadata::new(None, infos).map_err(|error| bug(error.to_string()))?;
     let mut header = vec![0; WORD];
-    serde_json::to_writer(&mut header, &metadata).map_err(|error| failed(error.to_string()))?;
+    serde_json::to_writer(&mut header, &metadata).map_err(|error| bug(error.to_string()))?;
     header.resize(header.len().next_multiple_of(WORD), b' ');
     let len = header.len() - WORD;
     if len > HEADER_BYTES {
-        return Err(failed(format!(
-            "its header has {len} bytes, above the format's limit of {HEADER_BYTES}"
+        return Err(Error::invalid(format!(
+            "cannot make a safetensors file: its header has {len} bytes, above the format's limit \
+             of {HEADER_BYTES}"
         )));
     }
     header[..WORD].copy_from_slice(&(len as u64).to_le_bytes());
