@@ -6,19 +6,16 @@
 mod address;
 mod bucket;
 mod choices;
-mod claim;
 mod connection;
 mod head;
 mod keys;
 mod patience;
-mod probe;
-mod publish;
 mod recover;
 mod remote;
 #[cfg(feature = "mirror")]
 mod stores;
 mod transfer;
-mod uploader;
+mod write;
 
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code))]
@@ -31,7 +28,7 @@ pub(crate) use choices::Choices;
 pub(crate) use connection::Store;
 pub(crate) use head::Held;
 pub(crate) use patience::Patience;
-pub(crate) use probe::is_mirror;
 pub(crate) use recover::Recovery;
 pub(crate) use remote::Mirror;
-pub(crate) use uploader::Uploader;
+pub(crate) use write::probe::is_mirror;
+pub(crate) use write::uploader::Uploader;

@@ -7,7 +7,7 @@ use super::cgroup::Cgroup;
 
 /// All in bytes.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) struct Memory {
+pub(super) struct MachineMemory {
     pub(super) total: Option<u64>,
     pub(super) used: Option<u64>,
     /// The tightest limit of the process's cgroups, if that is below the total.
@@ -19,10 +19,10 @@ pub(super) struct Memory {
 
 /// How much memory this process could still take.
 pub(crate) fn available_memory() -> Option<u64> {
-    Memory::read(Path::new("/"), "self").available
+    MachineMemory::read(Path::new("/"), "self").available
 }
 
-impl Memory {
+impl MachineMemory {
     pub(super) fn read(system: &Path, process: &str) -> Self {
         // Not `procfs`: it refuses a file that lacks lines which we do not need, as gVisor's does.
         let machine = text(&system.join("proc/meminfo"));
@@ -86,8 +86,8 @@ mod tests {
     use super::*;
     use crate::test_support::system_of;
 
-    fn read(files: &[(&str, &str)]) -> Memory {
-        Memory::read(system_of(files).path(), "self")
+    fn read(files: &[(&str, &str)]) -> MachineMemory {
+        MachineMemory::read(system_of(files).path(), "self")
     }
 
     fn available(files: &[(&str, &str)]) -> Option<u64> {
@@ -118,7 +118,7 @@ mod tests {
                 "anon_thp 7\nanon 1000\nfile 3000\n",
             ),
         ];
-        let expected = Memory {
+        let expected = MachineMemory {
             total: Some(99 * 1024),
             used: Some(91 * 1024),
             limit: Some(5000),

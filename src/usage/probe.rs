@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use procfs_core::{ExplicitSystemInfo, FromReadSI, KernelStats};
 
 use super::gpus::{GpuUse, Gpus};
-use super::memory::Memory;
+use super::memory::MachineMemory;
 use super::reading::Reading;
 use super::tree::{Tree, seconds};
 
@@ -65,7 +65,7 @@ impl Probe {
         let (machine_cores, machine_cpu_s) = cpus(&self.system).unzip();
         let share = self.tree.read();
         let cpu_s = share.as_ref().map(|share| share.cpu_s);
-        let memory = Memory::read(&self.system, &self.pid);
+        let memory = MachineMemory::read(&self.system, &self.pid);
         let process = self.system.join("proc").join(&self.pid);
         Reading {
             time_ms,

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use super::file;
-use super::memory::Memory;
 use super::process::forks;
-use super::slot::Slot;
+use super::shared::file;
+use super::shared::layout::SharedMemory;
+use super::shared::slot::Slot;
 use crate::sys::host::{Host, OsHost};
 use crate::{Error, Result};
 
@@ -24,7 +24,7 @@ pub struct Board(Option<Arc<Attached>>);
 struct Attached {
     name: String,
     path: PathBuf,
-    memory: Arc<Memory>,
+    memory: Arc<SharedMemory>,
     /// The one that this handle registers workers in.
     generation: AtomicU64,
     /// For the owner, its count of forks.
@@ -81,7 +81,13 @@ impl Board {
         Ok(Self::of(name, path, memory, generation, None))
     }
 
-    fn of(name: &str, path: PathBuf, memory: Memory, generation: u64, owner: Option<u64>) -> Self {
+    fn of(
+        name: &str,
+        path: PathBuf,
+        memory: SharedMemory,
+        generation: u64,
+        owner: Option<u64>,
+    ) -> Self {
         Self(Some(Arc::new(Attached {
             name: name.into(),
             path,
@@ -123,7 +129,7 @@ impl Board {
         let (generation, next) = (&board.memory.header().generation, |now| {
             (now != 0).then(|| now + 1)
         });
-        // SeqCst: see `Memory::generation`.
+        // SeqCst: see `SharedMemory::generation`.
         if let Ok(last) = generation.fetch_update(Ordering::SeqCst, Ordering::SeqCst, next) {
             board.memory.all_slots().iter().for_each(Slot::evict_guest);
             board.generation.store(last + 1, Ordering::SeqCst);
@@ -135,7 +141,7 @@ impl Board {
         self.0.iter().for_each(|board| board.close());
     }
 
-    pub(super) fn memory(&self) -> Option<&Arc<Memory>> {
+    pub(super) fn memory(&self) -> Option<&Arc<SharedMemory>> {
         self.0.as_ref().map(|board| &board.memory)
     }
 

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::{Duration, Instant};
 
 use super::board::Board;
-use super::memory::{DEVICES, Device, Memory};
 use super::process::now_ms;
-use super::slot::{Slot, Ticket};
+use super::shared::layout::{DEVICES, Device, SharedMemory};
+use super::shared::slot::{Slot, Ticket};
 use super::worker::{Registration, Worker};
 use crate::{Error, Result};
 
@@ -28,7 +28,7 @@ pub struct SharedDevice {
     pub handle: Vec<u8>,
 }
 
-fn device(memory: &Memory, index: usize) -> Result<&Device> {
+fn device(memory: &SharedMemory, index: usize) -> Result<&Device> {
     memory.header().devices.get(index).ok_or_else(|| {
         Error::invalid(format!(
             "a board has devices 0 to {}, not {index}",

@@ -23,13 +23,10 @@
 
 mod board;
 mod device;
-mod file;
-mod health;
-mod memory;
 mod phase;
 mod process;
 mod report;
-mod slot;
+mod shared;
 mod watchdog;
 mod worker;
 
@@ -38,8 +35,8 @@ mod tests;
 
 pub use board::Board;
 pub use device::{DeviceLock, SharedDevice};
-pub(crate) use file::reclaim_abandoned;
 pub use phase::Phase;
 pub use report::{Health, Report};
+pub(crate) use shared::file::reclaim_abandoned;
 pub use watchdog::Watchdog;
 pub use worker::{Registration, Worker};

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use super::board::Board;
-use super::memory::{Memory, PHASES, checksum};
+use super::shared::layout::{PHASES, SharedMemory, checksum};
 use crate::{Error, Result};
 
 /// In the order of their numbers, from 1.
@@ -85,7 +85,7 @@ impl Board {
 }
 
 /// `None` for an idle worker.
-pub(super) fn name_of(number: u16, memory: &Memory) -> Option<String> {
+pub(super) fn name_of(number: u16, memory: &SharedMemory) -> Option<String> {
     let ours = NAMES.get(usize::from(number.checked_sub(1)?));
     let named = || {
         let position = usize::from(number.checked_sub(FIRST_NAMED)?);

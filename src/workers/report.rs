@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::memory::Memory;
 use super::phase::name_of;
-use super::slot::View;
+use super::shared::layout::SharedMemory;
+use super::shared::slot::View;
 
 /// How a worker is doing.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,7 +59,7 @@ pub struct Report {
 impl Report {
     pub(super) fn of(
         view: &View,
-        memory: &Memory,
+        memory: &SharedMemory,
         stall_after: Option<Duration>,
         now: u64,
     ) -> Self {

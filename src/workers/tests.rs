@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::process::{Member, now_ms};
-use super::slot::Record;
+use super::shared::slot::Record;
 use super::*;
 use crate::test_support::{assert_says, warnings};
 
@@ -37,7 +37,7 @@ fn file_is_private_and_goes_with_its_owner() {
     let board = Board::create(2).unwrap();
     let (name, path) = (
         board.name().to_owned(),
-        file::path_of(board.name()).unwrap(),
+        shared::file::path_of(board.name()).unwrap(),
     );
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     assert_says(
@@ -64,8 +64,8 @@ fn bad_names_sizes_and_files_are_refused() {
         assert_says(Board::create(slots).unwrap_err(), &["1 to 4096 slots"]);
     }
     let name = format!("foreign-{}", std::process::id());
-    let path = tempfile::TempPath::try_from_path(file::path_of(&name).unwrap()).unwrap();
-    for len in [0, 100, memory::Memory::size(1)] {
+    let path = tempfile::TempPath::try_from_path(shared::file::path_of(&name).unwrap()).unwrap();
+    for len in [0, 100, shared::layout::SharedMemory::size(1)] {
         std::fs::write(&path, vec![1; len]).unwrap();
         assert_says(Board::attach(&name).unwrap_err(), &["is not a board"]);
         assert_says(

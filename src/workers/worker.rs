@@ -7,10 +7,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::board::Board;
-use super::memory::Memory;
 use super::phase::Phase;
 use super::process::{Member, forks, now_ms};
-use super::slot::{RESIDENT, Record, Slot, Ticket};
+use super::shared::layout::SharedMemory;
+use super::shared::slot::{RESIDENT, Record, Slot, Ticket};
 
 pub(super) const BEAT_EVERY: Duration = Duration::from_millis(250);
 
@@ -40,7 +40,7 @@ pub enum Registration {
 }
 
 pub(super) struct Seat {
-    pub(super) memory: Arc<Memory>,
+    pub(super) memory: Arc<SharedMemory>,
     member: Member,
     generation: u64,
     forks: u64,
@@ -53,7 +53,7 @@ impl Board {
     /// Gives the calling thread a slot, or the one that it has, and starts a thread that beats for
     /// it. The slot is freed by [`Worker::leave`], or when the thread and all clones have gone.
     pub fn register(&self) -> Worker {
-        let id = |memory: &Memory| memory.header().id.load(Ordering::Relaxed);
+        let id = |memory: &SharedMemory| memory.header().id.load(Ordering::Relaxed);
         let Some(board) = self.memory().map(|memory| id(memory)) else {
             return Worker::default();
         };

@@ -8,6 +8,7 @@ mod allocation;
 mod attempt;
 mod give_up_hook;
 mod inbox;
+mod judge;
 mod lost_output;
 mod oom;
 mod options;
@@ -16,7 +17,6 @@ mod process_tree;
 mod restarts;
 mod stall;
 pub(super) mod survey;
-mod verdict;
 
 use std::path::Path;
 use std::process::Command;
@@ -97,7 +97,7 @@ pub fn report_failure(reason: &str) {
 }
 
 /// Why no further attempt is made here.
-enum Verdict {
+enum Conclusion {
     Finished,
     /// By a person, so for good. With the exit code.
     Stopped(u8),
@@ -163,8 +163,8 @@ impl<'a> Supervision<'a> {
     }
 
     fn run(mut self, command: &mut Command, signals: Signals) -> Result<Ran> {
-        let verdict = self.attempt_until_verdict(command, signals);
-        let concluded = verdict.and_then(|verdict| self.conclude(verdict));
+        let conclusion = self.attempt_until_done(command, signals);
+        let concluded = conclusion.and_then(|conclusion| self.conclude(conclusion));
         let given_up = match &concluded {
             Ok((_, failure)) => failure.clone(),
             Err(error) => Some(format!("giving up: {error}")),
@@ -186,18 +186,18 @@ impl<'a> Supervision<'a> {
         })
     }
 
-    fn attempt_until_verdict(
+    fn attempt_until_done(
         &mut self,
         command: &mut Command,
         signals: Signals,
-    ) -> Result<Verdict> {
+    ) -> Result<Conclusion> {
         let mut wait = Duration::ZERO;
         loop {
-            if let Some(verdict) = self
+            if let Some(conclusion) = self
                 .pause(wait, signals)
                 .or_else(|| self.await_root(signals))
             {
-                return Ok(verdict);
+                return Ok(conclusion);
             }
             workers::reclaim_abandoned();
             lost_output::replace_if_lost(command);
@@ -207,20 +207,20 @@ impl<'a> Supervision<'a> {
             let exit = attempt?.watch(signals)?;
             match self.judge(exit, signals) {
                 Ok(next) => wait = next,
-                Err(verdict) => return Ok(verdict),
+                Err(conclusion) => return Ok(conclusion),
             }
         }
     }
 
     /// Waits before an attempt, and says if there is to be none.
-    fn pause(&mut self, wait: Duration, signals: Signals) -> Option<Verdict> {
+    fn pause(&mut self, wait: Duration, signals: Signals) -> Option<Conclusion> {
         let began = Instant::now();
         loop {
             if self.presence.is_asked_to_stop() {
-                return Some(Verdict::Stopped(STOPPED));
+                return Some(Conclusion::Stopped(STOPPED));
             }
             if signals().is_some() {
-                return Some(Verdict::Unfinished(STOPPED));
+                return Some(Conclusion::Unfinished(STOPPED));
             }
             let is_waiting = began.elapsed() < wait;
             let allocation = self
@@ -234,7 +234,7 @@ impl<'a> Supervision<'a> {
                     a.is_over()
                 }
             }) {
-                return Some(Verdict::Unfinished(STOPPED));
+                return Some(Conclusion::Unfinished(STOPPED));
             }
             if !is_waiting {
                 return None;
@@ -245,17 +245,17 @@ impl<'a> Supervision<'a> {
 
     /// Waits until another job has left the root, and says if there is to be no attempt. One that
     /// began sooner could open the root just as that job finishes, and both would export.
-    fn await_root(&mut self, signals: Signals) -> Option<Verdict> {
+    fn await_root(&mut self, signals: Signals) -> Option<Conclusion> {
         if !self.is_occupied {
             return None;
         }
         while let Some(holder) = self.holder() {
             if let Err(why) = self.restarts.keep_waiting() {
                 self.last_failure = Some(holder.busy(self.root).to_string());
-                return Some(Verdict::GaveUp(why));
+                return Some(Conclusion::GaveUp(why));
             }
-            if let Some(verdict) = self.pause(HOLDER_POLL, signals) {
-                return Some(verdict);
+            if let Some(conclusion) = self.pause(HOLDER_POLL, signals) {
+                return Some(conclusion);
             }
         }
         self.survey = Survey::of(self.root);
@@ -265,27 +265,27 @@ impl<'a> Supervision<'a> {
         {
             self.last_failure = None;
             let why = "another job has finished the run, and may be writing its output";
-            return Some(Verdict::GaveUp(why.into()));
+            return Some(Conclusion::GaveUp(why.into()));
         }
         self.is_occupied = false;
         self.pause(Duration::ZERO, signals)
     }
 
     /// Requeues the job if that is due. Returns the exit code, and why the job was given up.
-    fn conclude(&mut self, verdict: Verdict) -> Result<(u8, Option<String>)> {
-        let why = match (verdict, &mut self.allocation) {
-            (Verdict::Finished, allocation) => {
+    fn conclude(&mut self, conclusion: Conclusion) -> Result<(u8, Option<String>)> {
+        let why = match (conclusion, &mut self.allocation) {
+            (Conclusion::Finished, allocation) => {
                 allocation.iter().for_each(Allocation::remove_note);
                 return Ok((0, None));
             }
-            (Verdict::Stopped(code), allocation) => {
+            (Conclusion::Stopped(code), allocation) => {
                 // Slurm may have requeued it, and the next allocation has to stop too.
                 allocation.as_mut().map(Allocation::refresh);
                 self.record_stop();
                 return Ok((code, None));
             }
-            (Verdict::Unfinished(code), None) => return Ok((code, None)),
-            (Verdict::Unfinished(code), Some(allocation)) => {
+            (Conclusion::Unfinished(code), None) => return Ok((code, None)),
+            (Conclusion::Unfinished(code), Some(allocation)) => {
                 let steps = self.survey.steps();
                 match allocation.requeue(&self.survey)? {
                     Fate::Requeued => {
@@ -301,7 +301,7 @@ impl<'a> Supervision<'a> {
                     ),
                 }
             }
-            (Verdict::GaveUp(why), _) => why,
+            (Conclusion::GaveUp(why), _) => why,
         };
         let how = self.last_failure.as_ref();
         let how = how.map_or(String::new(), |how| format!(": {how}"));

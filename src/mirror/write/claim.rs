@@ -8,16 +8,16 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::bucket::{Condition, Version};
-use super::head::{HEAD, Head};
-use super::patience::Patience;
-use super::remote::{Mirror, TRIES, Tokens};
+use crate::mirror::bucket::{Condition, Version};
+use crate::mirror::head::{HEAD, Head};
+use crate::mirror::patience::Patience;
+use crate::mirror::remote::{Mirror, TRIES, Tokens};
 use crate::store::{Accept, envelope};
 use crate::{Error, Result, events};
 
 impl Mirror {
     /// Call [`Mirror::look`] first. It replaces the reservation of an earlier run.
-    pub(super) fn reserve(&mut self, token: &str, check: Accept) -> Result<()> {
+    pub(in crate::mirror) fn reserve(&mut self, token: &str, check: Accept) -> Result<()> {
         let (own, mut replaced) = (token.into(), None);
         let reserved = self.put_reservation(token, check, &mut replaced);
         // Also after a failure, since the put may have landed.
@@ -57,7 +57,7 @@ impl Mirror {
     }
 
     /// Fails if a writer has moved on in spite of the reservation, and so may have deleted objects.
-    pub(super) fn check_reservation(&self) -> Result<()> {
+    pub(in crate::mirror) fn check_reservation(&self) -> Result<()> {
         let Some(reserved) = &self.reservation else {
             return Ok(());
         };
@@ -103,7 +103,7 @@ impl Mirror {
     }
 
     /// Is `Busy` while a writer should leave the head to the run that has reserved it.
-    pub(super) fn yield_to(&mut self, reserved_by: Option<String>) -> Result<()> {
+    pub(in crate::mirror) fn yield_to(&mut self, reserved_by: Option<String>) -> Result<()> {
         let is_own = |run: &String| self.tokens.as_ref().is_some_and(|t| t.own == *run);
         if self.is_ending || reserved_by.as_ref().is_none_or(is_own) {
             return Ok(());
@@ -116,7 +116,7 @@ impl Mirror {
     }
 
     /// Puts a head of this writer's. Returns the other head that is in its way, if one is.
-    pub(super) fn try_head(&mut self, head: &Head) -> Result<Option<(Head, Version)>> {
+    pub(in crate::mirror) fn try_head(&mut self, head: &Head) -> Result<Option<(Head, Version)>> {
         let put = match self.put_head(head) {
             Ok(Some(version)) => {
                 (self.version, self.yielding_since) = (Some(version), None);
@@ -152,7 +152,7 @@ impl Mirror {
     }
 
     /// For a mirror that is known to have had a head.
-    pub(super) fn read_head(&self) -> Result<(Head, Version)> {
+    pub(in crate::mirror) fn read_head(&self) -> Result<(Head, Version)> {
         let why = "it is gone; mount its file system again, or if it was removed, run the job again with a new prefix";
         self.store.read_head()?.ok_or_else(|| self.head_error(why))
     }
@@ -170,7 +170,7 @@ impl Mirror {
         Ok(())
     }
 
-    pub(super) fn fenced(&self) -> Error {
+    pub(in crate::mirror) fn fenced(&self) -> Error {
         let root = self.address().as_path();
         Error::Fenced { root }
     }

@@ -4,11 +4,11 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use super::address::Address;
-use super::connection::Store;
-use super::patience::Patience;
-use super::remote::Mirror;
 use crate::events::{self, Event};
+use crate::mirror::address::Address;
+use crate::mirror::connection::Store;
+use crate::mirror::patience::Patience;
+use crate::mirror::remote::Mirror;
 use crate::store::{Generation, Journal, Listed, Pinned, Root};
 use crate::sys::sync;
 use crate::sys::sync::lock;
@@ -108,14 +108,14 @@ impl Uploader {
             (state.mirrored, state.claimed) = (mirror.cursor(), mirror.reservation.is_none());
         });
         mirror.cursor().into_iter().for_each(&tell);
-        let worker = Worker {
+        let upload = UploadThread {
             shared: shared.clone(),
             tell: Box::new(tell),
             mirror,
             root,
             journal,
         };
-        let thread = sync::spawn("stepkeep-mirror", move || worker.run());
+        let thread = sync::spawn("stepkeep-mirror", move || upload.run());
         let thread = thread.map_err(|cause| Error::system("start the mirror's thread", cause))?;
         let thread = Some(thread);
         Ok(Self {
@@ -202,7 +202,7 @@ impl Drop for Uploader {
     }
 }
 
-struct Worker {
+struct UploadThread {
     shared: Arc<Shared>,
     tell: Box<dyn Fn(u64) + Send>,
     mirror: Mirror,
@@ -210,7 +210,7 @@ struct Worker {
     journal: Arc<Journal>,
 }
 
-impl Worker {
+impl UploadThread {
     fn run(mut self) {
         let tuning = self.mirror.store.bucket.tuning();
         let (mut pause, mut warned) = (tuning.first_pause, None::<Instant>);

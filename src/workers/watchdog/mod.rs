@@ -1,12 +1,14 @@
 //! Checking a board, now or on a thread, and telling of what was found.
 
+mod health;
+
 use std::fmt;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use self::health::{Findings, HealthTracker, Limits};
 use super::board::Board;
-use super::health::{Findings, HealthTracker, Limits};
 use super::process::now_ms;
 use super::report::{Health, Report};
 use crate::sys::host::{Host, OsHost, Task};

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use bytes::Bytes;
 
-use super::bucket::{Bucket, Condition, Version};
-use super::remote::Mirror;
+use crate::mirror::bucket::{Bucket, Condition, Version};
+use crate::mirror::remote::Mirror;
 use crate::store::rank_name;
 use crate::{Error, Result};
 

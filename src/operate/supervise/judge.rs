@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::attempt::{Exit, POLL, Signals};
 use super::survey::{JobRoot, Survey};
-use super::{Supervision, Verdict};
+use super::{Conclusion, Supervision};
 use crate::StopReason;
 use crate::events::{self, Cause, Event};
 use crate::looper::STOPPED;
@@ -14,7 +14,11 @@ use crate::sys::host::Liveness;
 
 impl Supervision<'_> {
     /// Records how an attempt ended, and returns the wait before the next.
-    pub(super) fn judge(&mut self, mut exit: Exit, signals: Signals) -> Result<Duration, Verdict> {
+    pub(super) fn judge(
+        &mut self,
+        mut exit: Exit,
+        signals: Signals,
+    ) -> Result<Duration, Conclusion> {
         self.dying = exit.dying.take();
         // Slurm would call the job completed, though a script around it may have hidden its code.
         let is_in_doubt = self.allocation.is_some() && exit.code == 0;
@@ -73,9 +77,9 @@ impl Supervision<'_> {
             false => exit.code,
         };
         let failure = match (&self.last_failure, exit.signal) {
-            _ if exit.code == 0 && !is_hidden => return Err(Verdict::Finished),
-            (_, Some(_)) if is_asked => return Err(Verdict::Stopped(code)),
-            (_, Some(_)) => return Err(Verdict::Unfinished(code)),
+            _ if exit.code == 0 && !is_hidden => return Err(Conclusion::Finished),
+            (_, Some(_)) if is_asked => return Err(Conclusion::Stopped(code)),
+            (_, Some(_)) => return Err(Conclusion::Unfinished(code)),
             (Some(failure), None) if !is_asked && !is_stopped && self.dying.is_none() => failure,
             (failure, None) => {
                 if let Some(failure) = failure.as_ref().filter(|_| is_asked || is_stopped) {
@@ -84,8 +88,8 @@ impl Supervision<'_> {
                     ));
                 }
                 return Err(match is_asked {
-                    true => Verdict::Stopped(STOPPED),
-                    false => Verdict::Unfinished(STOPPED),
+                    true => Conclusion::Stopped(STOPPED),
+                    false => Conclusion::Unfinished(STOPPED),
                 });
             }
         };
@@ -95,7 +99,7 @@ impl Supervision<'_> {
                 .restarts
                 .after_failure(advanced, now.has_root(), &self.root.path),
         };
-        let wait = next.map_err(Verdict::GaveUp)?;
+        let wait = next.map_err(Conclusion::GaveUp)?;
         let when = match self.is_occupied {
             true => "once the root is free".into(),
             false => format!("in {} s", wait.as_secs()),

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::board::Board;
-use super::memory::Memory;
-use super::process::{Member, now_ms};
-use super::report::{Health, Report};
-use super::slot::{RESIDENT, Ticket, View};
-use super::worker::BEAT_EVERY;
 use crate::events;
+use crate::workers::board::Board;
+use crate::workers::process::{Member, now_ms};
+use crate::workers::report::{Health, Report};
+use crate::workers::shared::layout::SharedMemory;
+use crate::workers::shared::slot::{RESIDENT, Ticket, View};
+use crate::workers::worker::BEAT_EVERY;
 
 #[derive(Clone, Copy)]
 pub(super) struct Limits {
@@ -40,7 +40,7 @@ pub(super) struct Findings {
 impl HealthTracker {
     pub(super) fn check(
         &mut self,
-        memory: &Memory,
+        memory: &SharedMemory,
         limits: Limits,
         now: &dyn Fn() -> u64,
         sleep: &dyn Fn(Duration),
@@ -103,7 +103,7 @@ impl HealthTracker {
 
     /// Reads the slots, and frees those that contradict themselves or what was seen of them.
     /// A worker that is alive then finds that it has no slot, and can register again.
-    fn reconciled(&self, memory: &Memory) -> Vec<View> {
+    fn reconciled(&self, memory: &SharedMemory) -> Vec<View> {
         let (mut views, generation) = (Vec::new(), memory.generation());
         for (index, slot) in memory.all_slots().iter().enumerate() {
             let Some(view) = slot.view(index) else {
@@ -140,7 +140,7 @@ impl Board {
         Duration::from_millis(now_ms().saturating_sub(advanced.unwrap_or(0)))
     }
 
-    fn views<T>(&self, each: impl Fn(&View, &Memory) -> T) -> Vec<T> {
+    fn views<T>(&self, each: impl Fn(&View, &SharedMemory) -> T) -> Vec<T> {
         let Some(memory) = self.memory() else {
             return Vec::new();
         };

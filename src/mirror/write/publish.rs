@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 
-use super::bucket::Condition;
-use super::head::{Head, Held};
-use super::keys::{self, Key, Row};
-use super::remote::Mirror;
-use super::transfer;
+use crate::mirror::bucket::Condition;
+use crate::mirror::head::{Head, Held};
+use crate::mirror::keys::{Key, Row};
+use crate::mirror::remote::Mirror;
+use crate::mirror::{keys, transfer};
 use crate::store::{Digest, Generation, Retention, Root};
 use crate::{Result, events};
 

@@ -6,10 +6,10 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering;
 
-use super::memory::{MAGIC, Memory};
-use super::process::Member;
+use super::layout::{MAGIC, SharedMemory};
 use super::slot::Slot;
 use crate::error::IoContext;
+use crate::workers::process::Member;
 use crate::{Error, Result};
 
 fn folder() -> PathBuf {
@@ -29,7 +29,7 @@ fn prefix() -> String {
     format!("stepkeep-board-{}-", user())
 }
 
-pub(super) fn path_of(name: &str) -> Result<PathBuf> {
+pub(crate) fn path_of(name: &str) -> Result<PathBuf> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c);
     if !(1..=100).contains(&name.len()) || !name.chars().all(allowed) {
         return Err(Error::invalid(format!(
@@ -40,15 +40,15 @@ pub(super) fn path_of(name: &str) -> Result<PathBuf> {
 }
 
 /// The file appears under its name only once it is a whole board.
-pub(super) fn create(path: &Path, slots: usize, id: u64) -> Result<Memory> {
+pub(crate) fn create(path: &Path, slots: usize, id: u64) -> Result<SharedMemory> {
     reclaim_abandoned();
     let failed = |cause| Error::system(format!("create the board {}", path.display()), cause);
     // It starts as 0600.
     let mut temp = tempfile::NamedTempFile::with_prefix_in(prefix(), folder()).map_err(failed)?;
     // Written out, so that a full file system is an error now and not SIGBUS later.
-    let zeros = vec![0; Memory::size(slots)];
+    let zeros = vec![0; SharedMemory::size(slots)];
     temp.write_all(&zeros).map_err(failed)?;
-    let memory = Memory::map(temp.as_file()).map_err(failed)?;
+    let memory = SharedMemory::map(temp.as_file()).map_err(failed)?;
     let memory = memory.ok_or_else(|| failed(io::ErrorKind::UnexpectedEof.into()))?;
     let header = memory.header();
     Member::current().store(&header.owner);
@@ -69,7 +69,7 @@ pub(super) fn create(path: &Path, slots: usize, id: u64) -> Result<Memory> {
     }
 }
 
-pub(super) fn open(path: &Path) -> Result<(File, Memory)> {
+pub(crate) fn open(path: &Path) -> Result<(File, SharedMemory)> {
     let mut options = OpenOptions::new();
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK;
     let file = match options
@@ -88,7 +88,7 @@ pub(super) fn open(path: &Path) -> Result<(File, Memory)> {
     };
     let meta = file.metadata().at("look at", path)?;
     let memory = match meta.is_file() && meta.uid() == user() {
-        true => Memory::map(&file).at("map", path)?,
+        true => SharedMemory::map(&file).at("map", path)?,
         false => None,
     };
     match memory.filter(|memory| memory.header().magic.load(Ordering::Acquire) == MAGIC) {
@@ -123,7 +123,7 @@ fn reclaim(path: &Path) -> Option<()> {
 }
 
 /// Ends every tenancy, and removes the file.
-pub(super) fn close(path: &Path, memory: &Memory) {
+pub(crate) fn close(path: &Path, memory: &SharedMemory) {
     memory.header().generation.store(0, Ordering::SeqCst);
     memory.all_slots().iter().for_each(Slot::evict_anyone);
     // What is left is reclaimed once its owner has ended.

@@ -7,7 +7,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
-use super::process::{Member, is_unused};
+use crate::workers::process::{Member, is_unused};
 
 // The bits of a slot's state, from the lowest.
 const PID: u64 = (1 << 22) - 1;
@@ -24,36 +24,36 @@ const NEXT_VERSION: u64 = 1 << 45;
 const BEAT_MS: u64 = (1 << 44) - 1;
 
 /// The generation of a run's own worker, which outlasts resets and silence.
-pub(super) const RESIDENT: u64 = u64::MAX;
+pub(crate) const RESIDENT: u64 = u64::MAX;
 
 /// How often a write waits for another thread's, through the same handle, before it is dropped.
 const TRIES: u32 = 1_000_000;
 
 #[repr(C, align(64))]
-pub(super) struct Slot {
+pub(crate) struct Slot {
     state: AtomicU64,
     records: [[AtomicU64; 6]; 2],
     beat: AtomicU64,
-    pub(super) member: [AtomicU64; 3],
+    pub(crate) member: [AtomicU64; 3],
     generation: AtomicU64,
     /// While the worker waits for a device: which, its place in the queue, and when it last looked.
-    pub(super) waiting: [AtomicU64; 3],
+    pub(crate) waiting: [AtomicU64; 3],
 }
 
 /// One tenancy of one slot. Once it has ended, it never holds again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Ticket(pub(super) u64);
+pub(crate) struct Ticket(pub(crate) u64);
 
 impl Ticket {
     fn of(state: u64, index: usize) -> Self {
         Self(state & (PID | TENANT) | TAKEN | (index as u64 * NEXT_VERSION))
     }
 
-    pub(super) fn index(self) -> usize {
+    pub(crate) fn index(self) -> usize {
         (self.0 / NEXT_VERSION) as usize
     }
 
-    pub(super) fn is_for(self, member: Member) -> bool {
+    pub(crate) fn is_for(self, member: Member) -> bool {
         self.0 & PID == u64::from(member.pid) & PID
     }
 
@@ -66,31 +66,31 @@ impl Ticket {
     }
 }
 
-/// What a worker is doing. Times are those of [`now_ms`](super::process::now_ms).
+/// What a worker is doing. Times are those of [`now_ms`](crate::workers::process::now_ms).
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Record {
-    pub(super) job: Option<u64>,
+pub(crate) struct Record {
+    pub(crate) job: Option<u64>,
     /// 0 is idle.
-    pub(super) phase: u16,
-    pub(super) job_began: u64,
-    pub(super) phase_began: u64,
-    pub(super) progress: u64,
-    pub(super) advanced: u64,
+    pub(crate) phase: u16,
+    pub(crate) job_began: u64,
+    pub(crate) phase_began: u64,
+    pub(crate) progress: u64,
+    pub(crate) advanced: u64,
 }
 
 /// A slot, as it was at one instant.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct View {
-    pub(super) ticket: Ticket,
-    pub(super) member: Member,
-    pub(super) generation: u64,
-    pub(super) record: Record,
-    pub(super) beat: u64,
+pub(crate) struct View {
+    pub(crate) ticket: Ticket,
+    pub(crate) member: Member,
+    pub(crate) generation: u64,
+    pub(crate) record: Record,
+    pub(crate) beat: u64,
 }
 
 impl Slot {
     /// Takes the slot if it is free.
-    pub(super) fn claim(
+    pub(crate) fn claim(
         &self,
         index: usize,
         who: Member,
@@ -102,7 +102,7 @@ impl Slot {
             tenant | u64::from(who.pid) & PID | TAKEN | WRITING
         };
         let take = |state| (state & (TAKEN | WRITING) == 0).then(|| taken(state));
-        // SeqCst: see `Memory::generation`.
+        // SeqCst: see `SharedMemory::generation`.
         let state = taken(self.state.fetch_update(SeqCst, SeqCst, take).ok()?);
         let ticket = Ticket::of(state, index);
         // A reader that sees any of what follows then sees the new tenant, and starts again.
@@ -116,12 +116,12 @@ impl Slot {
         Some(ticket)
     }
 
-    pub(super) fn is_occupied_by(&self, ticket: Ticket) -> bool {
+    pub(crate) fn is_occupied_by(&self, ticket: Ticket) -> bool {
         ticket.fits(self.state.load(SeqCst))
     }
 
     /// Changes the record, unless the tenancy has ended.
-    pub(super) fn update(&self, ticket: Ticket, change: impl FnOnce(&mut Record)) {
+    pub(crate) fn update(&self, ticket: Ticket, change: impl FnOnce(&mut Record)) {
         let begin = |state| (ticket.fits(state) && state & WRITING == 0).then_some(state | WRITING);
         for _ in 0..TRIES {
             // Acquire: the last write may have been another thread's.
@@ -143,7 +143,7 @@ impl Slot {
     }
 
     /// Returns whether the tenancy goes on.
-    pub(super) fn beat(&self, ticket: Ticket, now: u64) -> bool {
+    pub(crate) fn beat(&self, ticket: Ticket, now: u64) -> bool {
         let beat = ticket.beat(now);
         let ours = |last: u64| ((last ^ beat) & !BEAT_MS == 0).then_some(beat);
         // Relaxed: the time is all that is communicated.
@@ -151,7 +151,7 @@ impl Slot {
     }
 
     /// `None` if the slot has no tenant.
-    pub(super) fn view(&self, index: usize) -> Option<View> {
+    pub(crate) fn view(&self, index: usize) -> Option<View> {
         loop {
             // Acquire: pairs with the end of a write.
             let before = self.state.load(Acquire);
@@ -181,25 +181,25 @@ impl Slot {
     }
 
     /// Ends a tenancy. Returns whether it still held.
-    pub(super) fn evict(&self, ticket: Ticket) -> bool {
+    pub(crate) fn evict(&self, ticket: Ticket) -> bool {
         let evict = |state| ticket.fits(state).then_some(state & !TAKEN);
         self.state.fetch_update(SeqCst, SeqCst, evict).is_ok()
     }
 
     /// Ends whatever tenancy there is.
-    pub(super) fn evict_anyone(&self) {
+    pub(crate) fn evict_anyone(&self) {
         self.state.fetch_and(!TAKEN, SeqCst);
     }
 
     /// Ends the tenancy, unless the tenant is a run's own worker.
-    pub(super) fn evict_guest(&self) {
+    pub(crate) fn evict_guest(&self) {
         if self.generation.load(Relaxed) != RESIDENT {
             self.evict_anyone();
         }
     }
 
     /// Frees a slot that has no tenant, and whose last writer died in the middle of a write.
-    pub(super) fn reclaim(&self) {
+    pub(crate) fn reclaim(&self) {
         let state = self.state.load(Acquire);
         if state & WRITING == 0 || state & (TAKEN | READY) == TAKEN | READY {
             return;
