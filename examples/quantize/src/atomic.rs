@@ -1,10 +1,11 @@
 //! Writing files so that a kill or a power cut leaves each one whole or absent.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, ErrorKind, Write};
+use std::io::{self, BufWriter, ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use tempfile::TempPath;
 
 /// A folder that no other copy of this program is writing to.
 pub struct Folder {
@@ -24,39 +25,38 @@ impl Folder {
         Ok(Self { path, handle })
     }
 
-    /// The name is fixed, so the next attempt replaces what a killed one left.
-    fn staged(&self, name: &str) -> PathBuf {
-        self.path.join(format!(".{name}.quantize-partial"))
-    }
-
-    /// Writes and syncs a file under a temporary name, which is removed on failure.
+    /// Writes and syncs a file under a temporary name. Returns that path, which removes the file
+    /// when it is dropped, and what `write` returned.
     pub fn stage<T>(
         &self,
         name: &str,
         write: impl FnOnce(&mut dyn Write) -> Result<T>,
-    ) -> Result<T> {
-        self.discard(name);
+    ) -> Result<(TempPath, T)> {
+        // The name is fixed, so the next attempt replaces what a killed one left.
+        let path = self.path.join(format!(".{name}.quantize-partial"));
+        let _ = fs::remove_file(&path);
         let attempt = || {
-            let mut out = BufWriter::with_capacity(1 << 20, File::create_new(self.staged(name))?);
+            let staged = TempPath::try_from_path(path)?;
+            let mut out = BufWriter::with_capacity(1 << 20, File::create_new(&staged)?);
             let value = write(&mut out)?;
-            out.flush()?;
-            out.get_ref().sync_all()?;
-            anyhow::Ok(value)
+            out.into_inner()?.sync_all()?;
+            anyhow::Ok((staged, value))
         };
-        let written = attempt().inspect_err(|_| self.discard(name));
-        written.with_context(|| format!("cannot write {}", self.path.join(name).display()))
-    }
-
-    /// Removes a staged file, if there is one.
-    pub fn discard(&self, name: &str) {
-        let _ = fs::remove_file(self.staged(name));
+        attempt().with_context(|| format!("cannot write {}", self.path.join(name).display()))
     }
 
     /// Gives a staged file its name, durably.
-    pub fn publish(&self, name: &str) -> Result<()> {
+    pub fn publish(&self, staged: TempPath, name: &str) -> Result<()> {
         let path = self.path.join(name);
-        let renamed = fs::rename(self.staged(name), &path).and_then(|()| self.sync());
-        renamed.with_context(|| format!("cannot write {}", path.display()))
+        let renamed = staged.persist(&path).map_err(io::Error::from);
+        (renamed.and_then(|()| self.sync()))
+            .with_context(|| format!("cannot write {}", path.display()))
+    }
+
+    /// Stages a file and publishes it.
+    pub fn write(&self, name: &str, mut content: impl Read) -> Result<()> {
+        let (staged, _) = self.stage(name, |out| Ok(io::copy(&mut content, out)?))?;
+        self.publish(staged, name)
     }
 
     /// Removes a file durably, if it is there.

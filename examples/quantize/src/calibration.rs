@@ -32,7 +32,7 @@ pub fn tokens(
     start.truncate(1);
     start.retain(|&token| Some(u64::from(token)) == model.config.start_token);
 
-    // The tokenizer's memory is many times its input, so it gets a few lines at a time.
+    // The tokenizer's memory is many times its input, so it gets about 1 MiB of lines at a time.
     let (mut all, mut rest) = (Vec::new(), text.trim());
     while !rest.is_empty() {
         let from = rest.ceil_char_boundary(1 << 20);

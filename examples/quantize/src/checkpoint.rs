@@ -1,4 +1,4 @@
-//! All that makes the job survive a kill: the adapter, and the loop that drives it.
+//! The code that lets the job survive a kill: the adapter, and the loop that drives it.
 
 use std::time::Instant;
 
@@ -24,14 +24,14 @@ impl Adapter for Job {
             .with("algorithm", &ALGORITHM)?
             .with("quantization", &self.settings)?
             .with("source.config", &Digest::of(config.as_bytes()))?
-            .with("source.weights", &self.source)?
+            .with("source.weights", &self.fingerprints)?
             .with("calibration.tokens", &Digest::of(&tokens))?
             .with("runtime.simd", &simd_level())
     }
 
-    /// Hands the new layers over, so their memory is freed as soon as they are on the disk.
+    /// Moves the unsaved layers into the capture, so their memory is freed as soon as they are on the disk.
     fn capture(&mut self) -> Result<Capture<Progress>> {
-        let layers = self.fresh.drain(..);
+        let layers = self.unsaved_layers.drain(..);
         let layers = layers.map(|(name, tensors)| (name, Artifact::tensors(tensors)));
         Ok(Capture::new(self.progress.clone()).with_artifacts(layers))
     }

@@ -1,4 +1,4 @@
-//! `--drill`: the same job once straight and once under SIGKILLs, which must end alike.
+//! `--drill`: runs a job once undisturbed and once under SIGKILLs, and compares the outputs.
 
 use std::io::{BufRead, BufReader};
 use std::os::unix::process::ExitStatusExt;
@@ -15,67 +15,67 @@ use signal_hook::consts::{SIGINT, SIGKILL, SIGTERM};
 
 use crate::args::Args;
 use crate::model::SINGLE;
-use crate::report::{Line, say};
+use crate::report::{Line, print};
 
 /// A drill with fewer kills than this fails.
-const LEAST_KILLS: usize = 5;
-/// How many kills are planned, if the run has room for them.
-const KILLS: usize = 7;
+const MIN_KILLS: usize = 5;
+/// How many kills are planned, if the run saves often enough.
+const PLANNED_KILLS: usize = 7;
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let folder = tempfile::tempdir().context("cannot create a temporary folder")?;
-    // Dying at once would leave the folder, and perhaps a child, behind.
+    // Catch these signals, so that the folder is removed and the child is killed before we exit.
     let interrupted = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, interrupted.clone())?;
     }
     let [straight, killed] = ["straight", "killed"].map(|name| folder.path().join(name));
-    say(format_args!(
+    print(format_args!(
         "drill: working in {}; --root and --out are not used",
         folder.path().display()
     ));
 
-    say("drill: the straight run");
+    print("drill: the straight run");
     let whole = attempt(args, &straight, None, &interrupted)?;
-    say("drill: the same job under SIGKILLs");
+    print("drill: the same job under SIGKILLs");
     let mut attempts = Vec::new();
-    for save in choose(&whole.saved)? {
+    for save in choose_kill_points(&whole.saved)? {
         let delay = whole.layer_time.mul_f64(fastrand::f64());
         attempts.push(attempt(args, &killed, Some((save, delay)), &interrupted)?);
-        say(format_args!("drill: SIGKILL {}", attempts.len()));
+        print(format_args!("drill: SIGKILL {}", attempts.len()));
     }
     attempts.push(attempt(args, &killed, None, &interrupted)?);
 
     let (expected, found) = (digest(&straight)?, digest(&killed)?);
-    say(format_args!("straight: {expected}\nkilled:   {found}"));
+    print(format_args!("straight: {expected}\nkilled:   {found}"));
     ensure!(expected == found, "the digests differ");
-    let kills = audit(&attempts, whole.quantized.len())?;
-    say(format_args!(
+    let kills = check_attempts(&attempts, whole.quantized.len())?;
+    print(format_args!(
         "drill passed: identical after {kills} kills, and no committed layer ran twice"
     ));
     Ok(ExitCode::SUCCESS)
 }
 
-/// The saves after which to kill: one from each stretch of the run. The last two are left, so
-/// that every kill lands while there is work to do.
-fn choose(saves: &[usize]) -> Result<Vec<usize>> {
-    let (count, needed) = (saves.len(), LEAST_KILLS + 2);
+/// The saves after which to kill, one from each equal part of the run. The last two saves are never
+/// chosen, so that every kill lands while there is work to do.
+fn choose_kill_points(saves: &[usize]) -> Result<Vec<usize>> {
+    let (count, needed) = (saves.len(), MIN_KILLS + 2);
     ensure!(
         count >= needed,
         "a drill needs a run that saves at least {needed} times, and this one saves {count} times; \
          use a shorter --interval or a model with more layers"
     );
-    let (room, kills) = (count - 2, KILLS.min(count - 2));
-    let stretch = |kill: usize| (kill * room / kills, (kill + 1) * room / kills);
-    // A run may get one save further before it dies, so a stretch's last save is left too.
+    let (room, kills) = (count - 2, PLANNED_KILLS.min(count - 2));
+    let part = |kill: usize| (kill * room / kills, (kill + 1) * room / kills);
+    // A run may get one save further before it dies, so a part's last save is not chosen.
     let pick =
         |(start, end): (usize, usize)| saves[fastrand::usize(start..(end - 1).max(start + 1))];
-    Ok((0..kills).map(stretch).map(pick).collect())
+    Ok((0..kills).map(part).map(pick).collect())
 }
 
 /// Checks that each attempt carried on from all that was saved before it, and returns the number
 /// of kills that landed mid-run, after progress.
-fn audit(attempts: &[Attempt], layers: usize) -> Result<usize> {
+fn check_attempts(attempts: &[Attempt], layers: usize) -> Result<usize> {
     let (mut saved, mut kills) = (0, 0);
     for attempt in attempts {
         saved = saved.max(attempt.resumed);
@@ -87,7 +87,7 @@ fn audit(attempts: &[Attempt], layers: usize) -> Result<usize> {
         saved = saved.max(reached);
     }
     ensure!(
-        kills >= LEAST_KILLS,
+        kills >= MIN_KILLS,
         "only {kills} kills landed mid-run; the layers are too quick or too few"
     );
     Ok(kills)
@@ -138,7 +138,7 @@ fn attempt(
         );
         let line = match line {
             Ok(line) => {
-                say(format_args!("  {line}"));
+                print(format_args!("  {line}"));
                 Line::parse(&line)
             }
             Err(RecvTimeoutError::Timeout) => None,
@@ -205,7 +205,7 @@ mod tests {
     use super::*;
 
     /// Five killed attempts of two layers each, of which one is saved, then one that finishes.
-    fn honest() -> Vec<Attempt> {
+    fn valid_attempts() -> Vec<Attempt> {
         let attempt = |resumed| Attempt {
             resumed,
             quantized: vec![resumed + 1, resumed + 2],
@@ -218,18 +218,18 @@ mod tests {
 
     #[test]
     fn a_layer_may_run_again_only_if_it_was_not_committed() {
-        let mut attempts = honest();
-        assert_eq!(audit(&attempts, 7).unwrap(), 5);
+        let mut attempts = valid_attempts();
+        assert_eq!(check_attempts(&attempts, 7).unwrap(), 5);
         attempts[1].saved.push(3);
-        let error = audit(&attempts, 7).unwrap_err().to_string();
+        let error = check_attempts(&attempts, 7).unwrap_err().to_string();
         assert!(error.contains("layer 3 ran again"), "{error}");
     }
 
     #[test]
     fn a_kill_before_any_progress_does_not_count() {
-        let mut attempts = honest();
+        let mut attempts = valid_attempts();
         attempts[2].saved.clear();
-        let error = audit(&attempts, 7).unwrap_err().to_string();
+        let error = check_attempts(&attempts, 7).unwrap_err().to_string();
         assert!(error.contains("only 4 kills"), "{error}");
     }
 }

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use stepkeep::{Digest, Tensor, fingerprint};
 
 use crate::maths::forward::Linear;
-use crate::maths::gptq::Curvature;
+use crate::maths::gptq::FactoredHessian;
 use crate::maths::grid::Grid;
 use crate::maths::matrix::Matrix;
 use crate::maths::pack;
@@ -25,7 +25,7 @@ pub struct Settings {
     pub seed: u64,
 }
 
-/// All that one step hands to the next.
+/// The state that one step passes to the next, which each checkpoint saves.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Progress {
     /// The next layer's inputs. There are none before the first step and after the last.
@@ -37,19 +37,19 @@ pub struct Progress {
 pub struct Job {
     pub model: Model,
     /// The fingerprint of each file of weights.
-    pub source: Vec<Digest>,
+    pub fingerprints: Vec<Digest>,
     pub settings: Settings,
     pub tokens: Vec<u32>,
     pub progress: Progress,
     /// The layers that were packed since the last capture: each name, with its tensors.
-    pub fresh: Vec<(String, Vec<(String, Tensor)>)>,
+    pub unsaved_layers: Vec<(String, Vec<(String, Tensor)>)>,
 }
 
 impl Job {
     pub fn new(model: Model, settings: Settings, tokens: Vec<u32>) -> Result<Self> {
         let (hidden, rng) = (None, settings.seed);
         Ok(Self {
-            source: model
+            fingerprints: model
                 .shards
                 .iter()
                 .map(fingerprint)
@@ -58,7 +58,7 @@ impl Job {
             settings,
             tokens,
             progress: Progress { hidden, rng },
-            fresh: Vec::new(),
+            unsaved_layers: Vec::new(),
         })
     }
 
@@ -89,9 +89,10 @@ impl Job {
             // Each Hessian leaves out another random sixteenth of the tokens.
             let rows: Vec<usize> = (0..inputs.rows()).filter(|_| rng.u8(..16) > 0).collect();
             let failed = |linear: &Linear| format!("cannot quantize {}", linear.name);
-            let curvature = Curvature::new(inputs, &rows).with_context(|| failed(linears[0]))?;
+            let hessian =
+                FactoredHessian::new(inputs, &rows).with_context(|| failed(linears[0]))?;
             for linear in linears {
-                let rounded = curvature
+                let rounded = hessian
                     .round(&mut linear.weight, grid)
                     .with_context(|| failed(linear))?;
                 let layout = pack::layout(&linear.name, [linear.weight.rows(), inputs.cols], grid);
@@ -107,14 +108,14 @@ impl Job {
             Ok(())
         };
         let layer = self.model.layer(index)?;
-        let output = layer.forward(&config.geometry, hidden.as_slice()?, seq_len, round)?;
+        let output = layer.forward(&config.layer_config, hidden.as_slice()?, seq_len, round)?;
 
         let output = Tensor::from_vec(self.hidden_shape(), output)?;
         self.progress = Progress {
             hidden: (index + 1 < config.layers).then_some(output),
             rng: rng.get_seed(),
         };
-        self.fresh.push((layer_name(index), tensors));
+        self.unsaved_layers.push((layer_name(index), tensors));
         Ok(())
     }
 }

@@ -25,7 +25,7 @@ use crate::args::Args;
 use crate::export::Target;
 use crate::job::Job;
 use crate::model::{Model, SINGLE};
-use crate::report::{Report, say};
+use crate::report::{Report, print};
 
 fn main() -> ExitCode {
     let args = Args::parse();
@@ -57,13 +57,13 @@ fn quantize(args: &Args) -> Result<ExitCode> {
         checkpoint::run(checkpoint, &mut job, &report, check).inspect_err(|_| report.clear())?;
     if let Outcome::Stopped { cursor, .. } = outcome {
         let layers = job.model.config.layers;
-        say(format_args!(
+        print(format_args!(
             "stopped after layer {cursor}/{layers}; run the same command to carry on"
         ));
     } else {
         let digest = export::write(&target, &job.model, settings.grid, &layers)
             .context("every layer is saved, so a rerun only exports; this export failed")?;
-        say(format_args!(
+        print(format_args!(
             "wrote {} (BLAKE3 {digest})",
             args.out.join(SINGLE).display()
         ));

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
 
 /// Prints a line. A closed pipe is no reason to give up hours of work, so errors are ignored.
-pub fn say(line: impl Display) {
+pub fn print(line: impl Display) {
     let _ = writeln!(io::stdout(), "{line}");
 }
 
@@ -19,7 +19,7 @@ pub fn error(line: impl Display) {
     let _ = writeln!(io::stderr(), "error: {line}");
 }
 
-/// The lines that tell how far a run is. The drill reads them back.
+/// The kinds of progress line. The drill parses them from its child's output.
 #[derive(Clone, Copy)]
 pub enum Line {
     Resumed,
@@ -63,7 +63,7 @@ impl Report {
     /// `blocked` is the time spent in checkpoint calls so far.
     pub fn start(&self, cursor: usize, layers: usize, blocked: Duration) -> Stopwatch {
         if cursor > 0 {
-            say(format_args!("{}{cursor}/{layers}", Line::Resumed.prefix()));
+            print(format_args!("{}{cursor}/{layers}", Line::Resumed.prefix()));
         }
         self.bar.update(|state| {
             state.set_len(layers as u64);
@@ -78,7 +78,7 @@ impl Report {
 
     pub fn quantized(&self, took: Duration) {
         self.bar.inc(1);
-        self.plain(
+        self.print_if_no_bar(
             Line::Quantized,
             self.bar.position(),
             format_args!(" in {:.2} s", took.as_secs_f64()),
@@ -87,13 +87,13 @@ impl Report {
 
     pub fn saved(&self, cursor: u64) {
         self.bar.set_message(format!(", {cursor} saved"));
-        self.plain(Line::Saved, cursor, "");
+        self.print_if_no_bar(Line::Saved, cursor, "");
     }
 
-    fn plain(&self, kind: Line, layer: u64, rest: impl Display) {
+    fn print_if_no_bar(&self, kind: Line, layer: u64, rest: impl Display) {
         if self.bar.is_hidden() {
             let layers = self.bar.length().unwrap_or(0);
-            say(format_args!("{}{layer}/{layers}{rest}", kind.prefix()));
+            print(format_args!("{}{layer}/{layers}{rest}", kind.prefix()));
         }
     }
 
@@ -115,14 +115,14 @@ impl Report {
         ];
         let [whole, blocked, before] = times.map(|time| time.as_secs_f64());
         let share = 100.0 * blocked / whole;
-        say(format_args!(
+        print(format_args!(
             "checkpoint calls took {share:.2}% of the loop ({blocked:.3} s of {whole:.1} s), \
              and {before:.3} s before it to open and check"
         ));
     }
 }
 
-/// Where the clocks stood when the loop began.
+/// When the loop began, and the time spent in checkpoint calls before that.
 pub struct Stopwatch {
     began: Instant,
     blocked: Duration,
@@ -130,7 +130,7 @@ pub struct Stopwatch {
 
 /// A bar for one download.
 pub fn download(file: &str, len: Option<u64>) -> ProgressBar {
-    say(format_args!("downloading {file}"));
+    print(format_args!("downloading {file}"));
     let bar = ProgressBar::with_draw_target(len, ProgressDrawTarget::stdout());
     styled(bar, "[{bar:30}] {bytes} of {total_bytes}, {eta} left")
 }

@@ -1,9 +1,10 @@
-//! Reading text files as editors and shells save them.
+//! Reading text files: UTF-8, or UTF-16 with a byte order mark, with any kind of line end.
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use encoding_rs::{Encoding, UTF_8};
 
 /// A file's text, with no byte order mark and with `\n` ending each line.
 pub fn read(path: &Path) -> Result<String> {
@@ -19,30 +20,18 @@ pub fn read_json(path: &Path) -> Result<serde_json::Value> {
 const ADVICE: &str = "save it as uncompressed UTF-8 text";
 
 fn decode(bytes: Vec<u8>) -> Result<String> {
-    let text = match bytes.as_slice() {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => match String::from_utf8(bytes) {
-            Ok(text) => text,
-            Err(error) => {
-                let good = &error.as_bytes()[..error.utf8_error().valid_up_to()];
-                let line = 1 + good.iter().filter(|&&byte| byte == b'\n').count();
-                bail!("line {line} is not UTF-8; {ADVICE}")
-            }
-        },
-    };
+    // A byte order mark overrides the encoding.
+    let (text, encoding, malformed) = UTF_8.decode(&bytes);
+    if malformed {
+        ensure!(encoding == UTF_8, "it is not valid UTF-16; {ADVICE}");
+        let valid = &bytes[..Encoding::utf8_valid_up_to(&bytes)];
+        let line = valid.split(|&byte| byte == b'\n').count();
+        bail!("line {line} is not UTF-8; {ADVICE}");
+    }
     // UTF-32, UTF-16 with no mark and some binary files get this far.
     ensure!(!text.contains('\0'), "it holds NUL characters; {ADVICE}");
     let text = text.trim_start_matches('\u{feff}');
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
-}
-
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
-    let (pairs, rest) = bytes.as_chunks();
-    match char::decode_utf16(pairs.iter().copied().map(unit)).collect() {
-        Ok(text) if rest.is_empty() => Ok(text),
-        _ => bail!("it is not valid UTF-16; {ADVICE}"),
-    }
 }
 
 #[cfg(test)]

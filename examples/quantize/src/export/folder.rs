@@ -21,7 +21,7 @@ const QUANTIZER: &str = "stepkeep-quantize";
 /// Where a job's export goes.
 pub struct Target<'a> {
     out: &'a Path,
-    /// Stands for the job's identity, to tell its own earlier export from another job's.
+    /// The digest of the job's identity, to tell its own earlier export from another job's.
     job: String,
     overwrite: bool,
 }
@@ -39,10 +39,8 @@ impl<'a> Target<'a> {
     /// Refuses a folder that cannot take the export, so that this is known before the work.
     pub fn check(&self, model: &Model) -> Result<()> {
         let folder = atomic::Folder::lock(self.out)?;
-        replaceable(self, model)?;
-        folder.stage(CONFIG, |_| Ok(()))?;
-        folder.discard(CONFIG);
-        Ok(())
+        earlier_files(self, model)?;
+        folder.stage(CONFIG, |_| Ok(())).map(drop)
     }
 }
 
@@ -55,8 +53,8 @@ pub fn write<T>(
     weights: impl FnOnce(&mut dyn Write) -> Result<T>,
 ) -> Result<T> {
     let folder = atomic::Folder::lock(target.out)?;
-    let earlier = replaceable(target, model)?;
-    let written = folder.stage(SINGLE, weights)?;
+    let earlier = earlier_files(target, model)?;
+    let (staged, written) = folder.stage(SINGLE, weights)?;
 
     folder.remove(SINGLE)?;
     for name in earlier.iter().filter(|&name| name != CONFIG) {
@@ -66,14 +64,13 @@ pub fn write<T>(
     let config = format!("{:#}\n", config(model, grid, &target.job)).into_bytes();
     let others = model.files.iter().map(|(name, bytes)| (*name, bytes));
     for (name, bytes) in [(CONFIG, &config)].into_iter().chain(others) {
-        folder.stage(name, |file| Ok(file.write_all(bytes)?))?;
-        folder.publish(name)?;
+        folder.write(name, bytes.as_slice())?;
     }
-    folder.publish(SINGLE)?;
+    folder.publish(staged, SINGLE)?;
     Ok(written)
 }
 
-fn names(model: &Model) -> Vec<&str> {
+fn file_names(model: &Model) -> Vec<&str> {
     [CONFIG, SINGLE]
         .into_iter()
         .chain(model.files.keys().copied())
@@ -94,7 +91,7 @@ fn config(model: &Model, grid: Grid, job: &str) -> Value {
         "damp_percent": DAMPING,
         "meta": {
             "quantizer": [format!("{QUANTIZER}:{}", env!("CARGO_PKG_VERSION"))],
-            "files": names(model),
+            "files": file_names(model),
             "job": job,
         },
     });
@@ -102,7 +99,7 @@ fn config(model: &Model, grid: Grid, job: &str) -> Value {
 }
 
 /// The files that an earlier export left. Fails if anything else is in the way.
-fn replaceable(target: &Target, model: &Model) -> Result<Vec<String>> {
+fn earlier_files(target: &Target, model: &Model) -> Result<Vec<String>> {
     let out = target.out;
     let config = text::read_json(&out.join(CONFIG)).unwrap_or_default();
     let meta = &config["quantization_config"]["meta"];
@@ -116,7 +113,7 @@ fn replaceable(target: &Target, model: &Model) -> Result<Vec<String>> {
     );
     let listed = meta["files"].as_array().filter(|_| is_ours);
 
-    let (mut earlier, needed) = (Vec::new(), names(model));
+    let (mut earlier, needed) = (Vec::new(), file_names(model));
     let unreadable = || format!("cannot list {}", out.display());
     for entry in fs::read_dir(out).with_context(unreadable)? {
         let name = entry

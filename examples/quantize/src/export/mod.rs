@@ -74,8 +74,8 @@ fn weights(
     put(&(header.len() as u64).to_le_bytes())?;
     put(&header)?;
     for (name, _) in &unquantized {
-        for piece in model.weight(name)?.pieces() {
-            put(&piece?)?;
+        for chunk in model.weight(name)?.chunks() {
+            put(&chunk?)?;
         }
     }
     for layer in 0..config.layers {

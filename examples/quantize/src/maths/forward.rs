@@ -5,9 +5,9 @@ use rayon::prelude::*;
 
 use super::matrix::{Matrix, add_product, view, view_mut};
 
-/// What every layer of a model shares.
+/// The settings that are the same in every decoder layer of a model.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Geometry {
+pub struct LayerConfig {
     pub head_dim: usize,
     pub norm_eps: f32,
     /// Radians per position, for each of a head's `head_dim / 2` pairs.
@@ -29,30 +29,34 @@ pub struct Layer {
 impl Layer {
     /// The layer's output for `hidden`, which holds sequences of `seq_len` tokens.
     ///
-    /// `before` sees each set of linear layers with the inputs that they share, and may change
+    /// `on_inputs` gets each set of linear layers with the inputs that they share, and may change
     /// their weights before they are applied. So each is fitted to the inputs that it will get
     /// from its quantized predecessors.
     pub fn forward(
         self,
-        geometry: &Geometry,
+        config: &LayerConfig,
         hidden: &[f32],
         seq_len: usize,
-        mut before: impl FnMut(&Matrix, &mut [&mut Linear]) -> Result<()>,
+        mut on_inputs: impl FnMut(&Matrix, &mut [&mut Linear]) -> Result<()>,
     ) -> Result<Vec<f32>> {
         let [mut q, mut k, mut v, mut o, mut gate, mut up, mut down] = self.linears;
 
-        let mut x = rms_norm(hidden, &self.attention_norm, geometry.norm_eps);
-        before(&x, &mut [&mut q, &mut k, &mut v])?;
-        x = attend([q, k, v].map(|l| x.through(&l.weight)), geometry, seq_len);
-        before(&x, &mut [&mut o])?;
+        let mut x = rms_norm(hidden, &self.attention_norm, config.norm_eps);
+        on_inputs(&x, &mut [&mut q, &mut k, &mut v])?;
+        x = attention(
+            [q, k, v].map(|l| x.mul_transposed(&l.weight)),
+            config,
+            seq_len,
+        );
+        on_inputs(&x, &mut [&mut o])?;
         let mut hidden = hidden.to_vec();
-        x.add_through(&o.weight, &mut hidden);
+        x.add_mul_transposed(&o.weight, &mut hidden);
 
-        x = rms_norm(&hidden, &self.mlp_norm, geometry.norm_eps);
-        before(&x, &mut [&mut gate, &mut up])?;
-        x = swiglu(x.through(&gate.weight), x.through(&up.weight));
-        before(&x, &mut [&mut down])?;
-        x.add_through(&down.weight, &mut hidden);
+        x = rms_norm(&hidden, &self.mlp_norm, config.norm_eps);
+        on_inputs(&x, &mut [&mut gate, &mut up])?;
+        x = swiglu(x.mul_transposed(&gate.weight), x.mul_transposed(&up.weight));
+        on_inputs(&x, &mut [&mut down])?;
+        x.add_mul_transposed(&down.weight, &mut hidden);
         Ok(hidden)
     }
 }
@@ -74,13 +78,13 @@ fn swiglu(mut gate: Matrix, up: Matrix) -> Matrix {
 }
 
 /// Causal attention within each sequence. Neighbouring query heads may share a key head.
-fn attend([mut q, mut k, v]: [Matrix; 3], geometry: &Geometry, seq_len: usize) -> Matrix {
-    let dim = geometry.head_dim;
-    let turns: Vec<(f32, f32)> = (0..seq_len)
-        .flat_map(|at| (geometry.frequencies.iter()).map(move |f| libm::sincosf(at as f32 * f)))
+fn attention([mut q, mut k, v]: [Matrix; 3], config: &LayerConfig, seq_len: usize) -> Matrix {
+    let dim = config.head_dim;
+    let sin_cos: Vec<(f32, f32)> = (0..seq_len)
+        .flat_map(|at| (config.frequencies.iter()).map(move |f| libm::sincosf(at as f32 * f)))
         .collect();
-    rotate(&mut q, &turns, dim);
-    rotate(&mut k, &turns, dim);
+    rotate(&mut q, &sin_cos, dim);
+    rotate(&mut k, &sin_cos, dim);
 
     let mut out = Matrix::zeros(q.rows(), q.cols);
     let sequences = out.data.par_chunks_mut(seq_len * q.cols).enumerate();
@@ -106,13 +110,13 @@ fn attend([mut q, mut k, v]: [Matrix; 3], geometry: &Geometry, seq_len: usize) -
 }
 
 /// Rotary embedding: element `i` of a head is paired with element `i + dim / 2`.
-fn rotate(x: &mut Matrix, turns: &[(f32, f32)], dim: usize) {
+fn rotate(x: &mut Matrix, sin_cos: &[(f32, f32)], dim: usize) {
     let rows = x.data.par_chunks_mut(x.cols).enumerate();
     rows.for_each(|(token, row)| {
-        let turns = &turns[token * (dim / 2) % turns.len()..];
+        let sin_cos = &sin_cos[token * (dim / 2) % sin_cos.len()..];
         for head in row.chunks_mut(dim) {
             let (low, high) = head.split_at_mut(dim / 2);
-            for ((a, b), (sin, cos)) in low.iter_mut().zip(high).zip(turns) {
+            for ((a, b), (sin, cos)) in low.iter_mut().zip(high).zip(sin_cos) {
                 (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
             }
         }
@@ -120,10 +124,10 @@ fn rotate(x: &mut Matrix, turns: &[(f32, f32)], dim: usize) {
 }
 
 fn softmax(scores: &mut [f32], scale: f32) {
-    let most = scores.iter().copied().fold(f32::MIN, f32::max);
+    let max = scores.iter().copied().fold(f32::MIN, f32::max);
     let mut sum = 0.0;
     for score in scores.iter_mut() {
-        let exponent = (*score - most) * scale;
+        let exponent = (*score - max) * scale;
         // Weights this small change no sum, and as subnormals they would slow the product down.
         *score = if exponent < -60.0 {
             0.0
@@ -173,7 +177,7 @@ mod tests {
             }),
         };
         let hidden = pattern(2 * 6 * 8, 0);
-        let out = layer.forward(&config.geometry, &hidden, 6, |_, _| Ok(()));
+        let out = layer.forward(&config.layer_config, &hidden, 6, |_, _| Ok(()));
 
         // The last token of the second sequence, from `LlamaDecoderLayer` in transformers 5.27.
         let expected: [f32; 8] = [

@@ -17,23 +17,24 @@ use rayon::prelude::*;
 use super::grid::Grid;
 use super::matrix::{Matrix, add_product, all_finite, view, view_mut};
 
-/// The share of the mean of the Hessian's diagonal that is added to it.
+/// Each element of the Hessian's diagonal is raised by this share of the diagonal's mean.
 pub const DAMPING: f64 = 0.05;
 /// How many tokens are added to a Hessian at a time.
-const TOKENS: usize = 2048;
+const BATCH_TOKENS: usize = 2048;
 /// How many rows, of a Hessian or of weights, one thread takes at a time.
-const PIECE: usize = 64;
+const CHUNK_ROWS: usize = 64;
 /// How many columns are rounded between two matrix products.
-const BLOCK: usize = 32;
+const BLOCK_COLUMNS: usize = 32;
 
-/// What rounding needs to know of a layer's inputs. Layers with the same inputs share one.
-pub struct Curvature {
+/// The damped Hessian of a linear layer's inputs, after its Cholesky factorization. Linear layers
+/// with the same inputs share one.
+pub struct FactoredHessian {
     /// The damped diagonal of the Hessian: how much each input's weights matter.
-    energy: Vec<f32>,
-    /// The inputs by rising energy, so that those that matter most are rounded first.
+    diagonal: Vec<f32>,
+    /// The inputs, sorted by their diagonal. Rounding starts at the end, with those that matter most.
     order: Vec<usize>,
     /// `Lᵢⱼ/Lⱼⱼ` below the diagonal, with rows and columns in `order`.
-    feedback: Mat<f32>,
+    factor: Mat<f32>,
 }
 
 /// A rounded weight matrix, with a row for each output.
@@ -43,7 +44,7 @@ pub struct Rounded {
     pub scales: Vec<f16>,
 }
 
-impl Curvature {
+impl FactoredHessian {
     /// Factors the Hessian of the given rows of `inputs`.
     pub fn new(inputs: &Matrix, rows: &[usize]) -> Result<Self> {
         let n = inputs.cols;
@@ -53,40 +54,40 @@ impl Curvature {
         let mut order: Vec<usize> = (0..n).collect();
         order.sort_by(|&a, &b| at(a, a).total_cmp(&at(b, b)));
         let mean: f32 = (0..n).map(|i| at(i, i) / n as f32).sum();
-        // Inputs that are all zero say nothing, and leave plain rounding.
+        // If every input is zero, any positive damping will do: GPTQ then rounds to nearest.
         let mean = if mean.is_normal() { mean } else { 1.0 };
 
         // Few tokens show correlations that are only noise, of about this size. Raising the
         // diagonal by as much keeps the rounding from being fitted to them.
         let noise = (n as f32 / rows.len().max(1) as f32).sqrt();
         let damped = |i| at(i, i) * (1.0 + noise) + DAMPING as f32 * mean;
-        let energy: Vec<f32> = (0..n).map(damped).collect();
+        let diagonal: Vec<f32> = (0..n).map(damped).collect();
 
-        let mut feedback = Mat::from_fn(n, n, |i, j| match i.cmp(&j) {
+        let mut factor = Mat::from_fn(n, n, |i, j| match i.cmp(&j) {
             Ordering::Less => 0.0,
-            Ordering::Equal => energy[order[i]],
+            Ordering::Equal => diagonal[order[i]],
             Ordering::Greater => at(order[i], order[j]),
         });
         let scratch = cholesky_in_place_scratch::<f32>(n, Par::Seq, Default::default());
         let mut scratch = MemBuffer::new(scratch);
-        let (stack, exact) = (MemStack::new(&mut scratch), Default::default());
+        let (stack, no_regularization) = (MemStack::new(&mut scratch), Default::default());
         cholesky_in_place(
-            feedback.as_mut(),
-            exact,
+            factor.as_mut(),
+            no_regularization,
             Par::Seq,
             stack,
             Default::default(),
         )
         .context("its Hessian is not positive definite")?;
         for j in 0..n {
-            let column = &mut feedback.col_as_slice_mut(j)[j..];
+            let column = &mut factor.col_as_slice_mut(j)[j..];
             let pivot = column[0];
             column.iter_mut().for_each(|l| *l /= pivot);
         }
         Ok(Self {
-            energy,
+            diagonal,
             order,
-            feedback,
+            factor,
         })
     }
 
@@ -97,16 +98,16 @@ impl Curvature {
     pub fn round(&self, weight: &mut Matrix, grid: Grid) -> Result<Rounded> {
         let inputs = weight.cols;
         let groups = weight.data.par_chunks(grid.group_size).enumerate();
-        let importance = |index: usize| &self.energy[index * grid.group_size % inputs..];
+        let importance = |index: usize| &self.diagonal[index * grid.group_size % inputs..];
         let scales: Vec<f16> = groups
             .map(|(i, group)| grid.scale(group, importance(i)))
             .collect();
         let fit = scales.iter().all(|scale| scale.is_finite());
         ensure!(fit, "its weights are too large for f16 scales");
         let mut codes = vec![0; weight.data.len()];
-        (weight.data.par_chunks_mut(PIECE * inputs))
-            .zip(codes.par_chunks_mut(PIECE * inputs))
-            .zip(scales.par_chunks(PIECE * inputs / grid.group_size))
+        (weight.data.par_chunks_mut(CHUNK_ROWS * inputs))
+            .zip(codes.par_chunks_mut(CHUNK_ROWS * inputs))
+            .zip(scales.par_chunks(CHUNK_ROWS * inputs / grid.group_size))
             .for_each(|((weight, codes), scales)| self.round_rows(weight, codes, scales, grid));
         Ok(Rounded {
             inputs,
@@ -118,18 +119,19 @@ impl Curvature {
     fn round_rows(&self, weight: &mut [f32], codes: &mut [u8], scales: &[f16], grid: Grid) {
         let n = self.order.len();
         let (rows, groups) = (weight.len() / n, n / grid.group_size);
-        // Row `j` is for input `order[j]`: the correction it is owed, and once rounded, its error.
+        // Row `j` is for input `order[j]`: its correction before it is rounded, and its error after.
         let mut errors = vec![0.0f32; n * rows];
-        for start in (0..n).step_by(BLOCK).rev() {
-            let end = n.min(start + BLOCK);
+        for start in (0..n).step_by(BLOCK_COLUMNS).rev() {
+            let end = n.min(start + BLOCK_COLUMNS);
             let (block, done) = errors[start * rows..].split_at_mut((end - start) * rows);
-            let weights = self.feedback.submatrix(end, start, n - end, end - start);
+            let weights = self.factor.submatrix(end, start, n - end, end - start);
             add_product(view_mut(block, rows), weights.transpose(), view(done, rows));
             for j in (start..end).rev() {
                 let (this, done) = block[(j - start) * rows..].split_at_mut(rows);
-                let weights = &self.feedback.col_as_slice(j)[j + 1..];
+                let weights = &self.factor.col_as_slice(j)[j + 1..];
                 for (errors, weight) in done.chunks(rows).zip(weights) {
-                    (this.iter_mut().zip(errors)).for_each(|(owed, e)| *owed += weight * e);
+                    (this.iter_mut().zip(errors))
+                        .for_each(|(correction, e)| *correction += weight * e);
                 }
                 let input = self.order[j];
                 let group = input / grid.group_size;
@@ -149,14 +151,14 @@ fn hessian(inputs: &Matrix, rows: &[usize]) -> Matrix {
     let n = inputs.cols;
     let mut hessian = Matrix::zeros(n, n);
     let mut batch = Vec::new();
-    for rows in rows.chunks(TOKENS) {
+    for rows in rows.chunks(BATCH_TOKENS) {
         batch.clear();
         (rows.iter()).for_each(|&row| batch.extend_from_slice(inputs.row(row)));
         let x = view(&batch, n);
-        let pieces = hessian.data.par_chunks_mut(PIECE * n).enumerate();
-        pieces.with_max_len(1).for_each(|(index, piece)| {
-            let (start, len) = (index * PIECE, piece.len() / n);
-            let out = view_mut(piece, n).subcols_mut(0, start + len);
+        let chunks = hessian.data.par_chunks_mut(CHUNK_ROWS * n).enumerate();
+        chunks.with_max_len(1).for_each(|(index, chunk)| {
+            let (start, len) = (index * CHUNK_ROWS, chunk.len() / n);
+            let out = view_mut(chunk, n).subcols_mut(0, start + len);
             add_product(
                 out,
                 x.subcols(start, len).transpose(),
@@ -190,7 +192,7 @@ mod tests {
 
     fn gptq(inputs: &Matrix, weight: &mut Matrix, grid: Grid) -> Result<Rounded> {
         let rows: Vec<usize> = (0..inputs.rows()).collect();
-        Curvature::new(inputs, &rows)?.round(weight, grid)
+        FactoredHessian::new(inputs, &rows)?.round(weight, grid)
     }
 
     const GRID: Grid = Grid {
@@ -200,14 +202,14 @@ mod tests {
 
     #[test]
     fn gptq_beats_plain_rounding_on_inputs_that_it_has_not_seen() {
-        // Mixing correlates the inputs, as in a real model. No size is a multiple of a piece.
+        // Mixing correlates the inputs, as in a real model. No size is a multiple of a chunk.
         let mixing = random(200, 100, 1);
-        let seen = random(2500, 100, 2).through(&mixing);
-        let unseen = random(300, 100, 3).through(&mixing);
+        let seen = random(2500, 100, 2).mul_transposed(&mixing);
+        let unseen = random(300, 100, 3).mul_transposed(&mixing);
         let weight = random(72, 200, 4);
-        let exact = unseen.through(&weight).data;
+        let exact = unseen.mul_transposed(&weight).data;
         let error = |rounded: &Matrix| -> f32 {
-            let outputs = unseen.through(rounded).data;
+            let outputs = unseen.mul_transposed(rounded).data;
             let pairs = outputs.iter().zip(&exact);
             pairs.map(|(a, b)| (a - b) * (a - b)).sum()
         };

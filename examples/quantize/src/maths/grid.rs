@@ -32,7 +32,7 @@ impl Grid {
     /// It is an `f16` from the start, so that the errors that GPTQ compensates are those of the
     /// exported model.
     pub fn scale(self, group: &[f32], importance: &[f32]) -> f16 {
-        let largest = group.iter().fold(0.0f32, |most, w| most.max(w.abs()));
+        let largest = group.iter().fold(0.0f32, |max, w| max.max(w.abs()));
         let spanning = 2.0 * largest / self.largest_code();
         // Each candidate moves the ends of the grid in by another quarter of a step.
         let candidates: [f16; 12] = std::array::from_fn(|i| {
@@ -52,12 +52,13 @@ impl Grid {
         priced.fold((f32::INFINITY, f16::INFINITY), cheaper).1
     }
 
-    /// How many steps from 0 the nearest code lies.
+    /// `weight / scale`, rounded to a whole number and clipped to the grid.
     fn steps(self, weight: f32, scale: f32) -> f32 {
-        // A sum with this has no bits for a fraction. Unlike `round`, that vectorizes on any CPU.
-        const WHOLE: f32 = 1.5 * (1 << 23) as f32;
+        // Adding this and taking it away rounds to a whole number, as the sum has no bits left for
+        // a fraction. Unlike `round`, that vectorizes on any CPU.
+        const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
         let zero = f32::from(self.zero());
-        (weight / scale).max(-zero).min(zero - 1.0) + WHOLE - WHOLE
+        (weight / scale).max(-zero).min(zero - 1.0) + ROUNDER - ROUNDER
     }
 
     /// The nearest code, and the value that it stands for.

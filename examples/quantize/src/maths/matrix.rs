@@ -5,7 +5,7 @@ use faer::{Accum, MatMut, MatRef, Par};
 use rayon::prelude::*;
 
 /// How many rows of a product one thread computes at a time.
-const PIECE: usize = 256;
+const CHUNK_ROWS: usize = 256;
 
 /// Activations have a row for each token; weights have a row for each output.
 #[derive(Clone, Debug, PartialEq)]
@@ -28,19 +28,19 @@ impl Matrix {
         &self.data[index * self.cols..][..self.cols]
     }
 
-    /// `self · weightᵀ`: what a linear layer makes of these inputs.
-    pub fn through(&self, weight: &Matrix) -> Matrix {
+    /// `self · weightᵀ`: the outputs of a linear layer for these inputs.
+    pub fn mul_transposed(&self, weight: &Matrix) -> Matrix {
         let mut out = Matrix::zeros(self.rows(), weight.rows());
-        self.add_through(weight, &mut out.data);
+        self.add_mul_transposed(weight, &mut out.data);
         out
     }
 
     /// `out += self · weightᵀ`.
-    pub fn add_through(&self, weight: &Matrix, out: &mut [f32]) {
+    pub fn add_mul_transposed(&self, weight: &Matrix, out: &mut [f32]) {
         let outputs = weight.rows();
         let weight = view(&weight.data, weight.cols).transpose();
-        out.par_chunks_mut(PIECE * outputs)
-            .zip(self.data.par_chunks(PIECE * self.cols))
+        out.par_chunks_mut(CHUNK_ROWS * outputs)
+            .zip(self.data.par_chunks(CHUNK_ROWS * self.cols))
             .for_each(|(out, x)| add_product(view_mut(out, outputs), view(x, self.cols), weight));
     }
 }
@@ -56,7 +56,7 @@ pub fn view_mut(data: &mut [f32], cols: usize) -> MatMut<'_, f32> {
 
 /// `out += a · b`, on this thread.
 pub fn add_product(out: MatMut<'_, f32>, a: MatRef<'_, f32>, b: MatRef<'_, f32>) {
-    // The kernels are fastest when the result's columns are contiguous, and ours has rows.
+    // The kernels are fastest for a column-major result. Ours is row-major, so compute its transpose.
     let (out, a, b) = (out.transpose_mut(), b.transpose(), a.transpose());
     matmul(out, Accum::Add, a, b, 1.0, Par::Seq);
 }

@@ -1,7 +1,7 @@
 //! The arithmetic. It knows nothing of files or checkpoints.
 //!
-//! Work is cut into pieces of a fixed size, each piece is computed by one thread, and no sum
-//! crosses two pieces. So the bytes of a result do not depend on the number of threads.
+//! Work is cut into chunks of a fixed size, each chunk is computed by one thread, and no sum
+//! crosses two chunks. So the bytes of a result do not depend on the number of threads.
 
 pub mod forward;
 pub mod gptq;

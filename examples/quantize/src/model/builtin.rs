@@ -1,4 +1,4 @@
-//! A small Llama with seeded random weights, which needs no download. It has learnt nothing.
+//! A small Llama with seeded random weights, which needs no download. It is untrained.
 
 use std::ops::Range;
 
@@ -27,7 +27,7 @@ pub fn model() -> Result<Model> {
     let config = Config::parse(&json)?;
     let weights = config.tensors(false).zip(0..);
     let weights = weights
-        .map(|((name, shape), seed)| (name, seeded(shape, seed)))
+        .map(|((name, shape), seed)| (name, random_weight(shape, seed)))
         .collect();
     let tokenizer_config = json!({ "tokenizer_class": "PreTrainedTokenizerFast" });
     let files = [
@@ -45,8 +45,8 @@ pub fn model() -> Result<Model> {
     })
 }
 
-/// Each element depends only on its position, so any range can be made without the rest.
-fn seeded(shape: Vec<usize>, seed: u64) -> Weight {
+/// A random tensor. Each element depends only on its position, so any range can be made alone.
+fn random_weight(shape: Vec<usize>, seed: u64) -> Weight {
     let (centre, spread) = match shape[..] {
         [_, inputs] => (0.0, 1.0 / (inputs as f32).sqrt()),
         _ => (1.0, 0.25),
@@ -63,7 +63,7 @@ fn seeded(shape: Vec<usize>, seed: u64) -> Weight {
     Weight { dtype, shape, read }
 }
 
-/// A token for each byte.
+/// A `tokenizer.json` with one token for each byte.
 fn tokenizer() -> Value {
     let vocab: Map<_, _> = (0..=255)
         .map(|byte: u8| (format!("<0x{byte:02X}>"), byte.into()))

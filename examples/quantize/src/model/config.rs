@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::maths::forward::Geometry;
+use crate::maths::forward::LayerConfig;
 use crate::maths::grid::Grid;
 
 pub const EMBEDDING: &str = "model.embed_tokens.weight";
@@ -20,7 +20,7 @@ pub struct Config {
     pub layers: usize,
     pub hidden: usize,
     pub vocabulary: usize,
-    pub geometry: Geometry,
+    pub layer_config: LayerConfig,
     pub start_token: Option<u64>,
     pub tied: bool,
     intermediate: usize,
@@ -39,7 +39,7 @@ fn required<T: DeserializeOwned>(json: &Value, key: &str) -> Result<T> {
     optional(json, key)?.with_context(|| format!("`{key}` is missing"))
 }
 
-/// A size, small enough that no product of three overflows.
+/// Reads a dimension, which must be small enough that a product of three cannot overflow.
 fn size(json: &Value, key: &str, default: Option<usize>) -> Result<usize> {
     let size = optional(json, key)?.or(default);
     let size = size.with_context(|| format!("`{key}` is missing"))?;
@@ -107,7 +107,7 @@ impl Config {
             layers: size(json, "num_hidden_layers", None)?,
             hidden,
             vocabulary: size(json, "vocab_size", None)?,
-            geometry: Geometry {
+            layer_config: LayerConfig {
                 head_dim,
                 norm_eps: positive(json, "rms_norm_eps", Some(1e-6))? as f32,
                 frequencies: frequencies(json, head_dim)?,
@@ -131,7 +131,7 @@ impl Config {
 
     /// A layer's linear modules in the order of the forward pass, with `[outputs, inputs]`.
     pub fn linears(&self, layer: usize) -> [(String, [usize; 2]); 7] {
-        let [queries, keys] = [self.heads, self.key_heads].map(|n| n * self.geometry.head_dim);
+        let [queries, keys] = [self.heads, self.key_heads].map(|n| n * self.layer_config.head_dim);
         [
             ("self_attn.q_proj", [queries, self.hidden]),
             ("self_attn.k_proj", [keys, self.hidden]),

@@ -1,4 +1,7 @@
 //! Downloading a model into the Hugging Face cache, which other tools share.
+//!
+//! The `hf-hub` crate does not fit. Version 0.5 ignores `HF_TOKEN`, and its blocking client ignores
+//! the system's certificates. Version 1.0 adds about 80 crates to the build, with AWS-LC among them.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -6,9 +9,10 @@ use std::time::Duration;
 use std::{env, fs, io};
 
 use anyhow::{Context, Result, bail, ensure};
-use hf_hub::Cache;
+use backon::{BlockingRetryable, ExponentialBuilder};
 use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::WithoutBody;
 use ureq::{Agent, Body, RequestBuilder};
 
 use super::folder::{self, CONFIG, INDEX, SINGLE};
@@ -29,7 +33,7 @@ pub fn is_name(name: &str) -> bool {
 
 /// The model's folder in the cache, with whatever was missing downloaded.
 ///
-/// The cached revision is kept, so a rerun needs no network and meets the same weights.
+/// The cached revision is kept, so a rerun needs no network and gets the same weights.
 pub fn download(name: &str) -> Result<PathBuf> {
     let snapshot = Snapshot::open(name)
         .with_context(|| format!("{name} is not a folder, and cannot be downloaded"))?;
@@ -55,18 +59,42 @@ fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn cache_and_token() -> Result<(Cache, Option<String>)> {
-    let caches = variable("XDG_CACHE_HOME").map(PathBuf::from);
-    let caches = caches.or_else(|| Some(env::home_dir()?.join(".cache")));
-    let home = variable("HF_HOME").map(PathBuf::from);
-    let home = home.or_else(|| Some(caches?.join("huggingface")));
-    let standard = Cache::new(
-        home.context("there is no home folder; set HF_HOME")?
-            .join("hub"),
-    );
-    let token = variable("HF_TOKEN").or_else(|| standard.token());
-    let cache = variable("HF_HUB_CACHE").map_or(standard, |path| Cache::new(path.into()));
-    Ok((cache, token))
+/// The path in the variable `name`, or else `default` under `HF_HOME`.
+fn configured_path(name: &str, default: &str) -> Option<PathBuf> {
+    let path = |name| variable(name).map(PathBuf::from);
+    let caches = || path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    let home = || path("HF_HOME").or_else(|| Some(caches()?.join("huggingface")));
+    path(name).or_else(|| Some(home()?.join(default)))
+}
+
+fn token() -> Option<String> {
+    let saved = || fs::read_to_string(configured_path("HF_TOKEN_PATH", "token")?).ok();
+    let token = variable("HF_TOKEN").or_else(saved)?;
+    Some(token.trim().to_owned()).filter(|token| !token.is_empty())
+}
+
+/// Tries `request` up to five times, over about four seconds, while its error is temporary.
+fn with_retries<T>(request: impl FnMut() -> Result<T>) -> Result<T> {
+    let backoff = ExponentialBuilder::new().with_min_delay(Duration::from_millis(250));
+    let retry = request.retry(backoff.with_max_times(4));
+    retry.when(is_temporary).call()
+}
+
+/// Whether the hub was busy, or the connection broke. A timeout has waited long enough already.
+fn is_temporary(error: &anyhow::Error) -> bool {
+    use io::ErrorKind::{ConnectionAborted, ConnectionRefused, ConnectionReset, UnexpectedEof};
+    let cause = match error.downcast_ref() {
+        Some(ureq::Error::StatusCode(code)) => return matches!(code, 408 | 429 | 500..),
+        Some(ureq::Error::Io(cause)) => Some(cause),
+        _ => error.downcast_ref(),
+    };
+    let broken = [
+        ConnectionAborted,
+        ConnectionRefused,
+        ConnectionReset,
+        UnexpectedEof,
+    ];
+    cause.is_some_and(|cause| broken.contains(&cause.kind()))
 }
 
 struct Client {
@@ -76,7 +104,7 @@ struct Client {
 }
 
 impl Client {
-    fn new(token: Option<String>) -> Self {
+    fn new() -> Self {
         // Deprecated for its lack of post-quantum key exchange. The default provider, AWS-LC, is a
         // large C library that everyone would have to build.
         #[allow(deprecated)]
@@ -95,15 +123,12 @@ impl Client {
         Self {
             agent,
             endpoint,
-            token,
+            token: token(),
         }
     }
 
-    /// The response, or `None` if there is no such file.
-    fn call(
-        &self,
-        request: RequestBuilder<ureq::typestate::WithoutBody>,
-    ) -> Result<Option<Response<Body>>> {
+    /// Sends a request with the token. Every error status but 404 is an error.
+    fn call(&self, request: RequestBuilder<WithoutBody>) -> Result<Response<Body>> {
         let endpoint = &self.endpoint;
         ensure!(
             !variable("HF_HUB_OFFLINE")
@@ -118,24 +143,26 @@ impl Client {
             .call()
             .with_context(|| format!("no answer from {endpoint}"))?;
         match response.status().as_u16() {
-            200..=399 => Ok(Some(response)),
-            404 => Ok(None),
+            200..=399 | 404 => Ok(response),
             code @ (401 | 403) => bail!(
                 "{endpoint} answered {code}; check the name, and set HF_TOKEN if the model is gated or private"
             ),
-            code => bail!("{endpoint} answered {code}"),
+            code => Err(ureq::Error::StatusCode(code)).context(format!("{endpoint} failed")),
         }
     }
 
-    /// The commit that `main` names. It is a header of the hub's own answer, which may be a
-    /// redirect, so only a renamed model's redirect is followed.
+    /// The commit that `main` points to. The hub puts it in a header, even of a redirect to
+    /// another host, so only a redirect within the hub is followed, as for a renamed model.
     fn commit(&self, name: &str) -> Result<String> {
         let mut path = format!("/{name}/resolve/main/{CONFIG}");
         for _ in 0..5 {
             let request = self.agent.head(format!("{}{path}", self.endpoint));
             let response = self.call(request.config().max_redirects(0).build())?;
-            let response =
-                response.with_context(|| format!("{} has no such model", self.endpoint))?;
+            ensure!(
+                response.status() != 404,
+                "{} has no such model",
+                self.endpoint
+            );
             let header = |name| response.headers().get(name)?.to_str().ok();
             match (header("x-repo-commit"), header("location")) {
                 (Some(commit), _) if is_commit(commit) => return Ok(commit.into()),
@@ -157,22 +184,22 @@ struct Snapshot {
     url: String,
     folder: PathBuf,
     /// The cache's empty markers for files that the revision does not have.
-    absent: PathBuf,
+    no_exist: PathBuf,
 }
 
 impl Snapshot {
     fn open(name: &str) -> Result<Self> {
-        let (cache, token) = cache_and_token()?;
-        let client = Client::new(token);
-        let repo = cache
-            .path()
-            .join(hf_hub::Repo::model(name.into()).folder_name());
+        let client = Client::new();
+        let cache = configured_path("HF_HUB_CACHE", "hub");
+        let cache = cache.context("there is no home folder; set HF_HOME")?;
+        let repo = cache.join(format!("models--{}", name.replace('/', "--")));
         let commit = match fs::read_to_string(repo.join("refs/main")) {
             Ok(commit) if is_commit(commit.trim()) => commit.trim().to_owned(),
             _ => {
-                let commit = client.commit(name)?;
-                let written = cache.model(name.into()).create_ref(&commit);
-                written.with_context(|| format!("cannot write in {}", repo.display()))?;
+                let commit = with_retries(|| client.commit(name))?;
+                fs::create_dir_all(repo.join("refs"))
+                    .and_then(|()| fs::write(repo.join("refs/main"), &commit))
+                    .with_context(|| format!("cannot write in {}", repo.display()))?;
                 commit
             }
         };
@@ -180,7 +207,7 @@ impl Snapshot {
             url: format!("{}/{name}/resolve/{commit}", client.endpoint),
             client,
             folder: repo.join("snapshots").join(&commit),
-            absent: repo.join(".no_exist").join(&commit),
+            no_exist: repo.join(".no_exist").join(&commit),
         })
     }
 
@@ -192,25 +219,27 @@ impl Snapshot {
     /// Whether the revision has the file. If it does, the file is now in the folder.
     fn get(&self, file: &str) -> Result<bool> {
         let (path, url) = (self.folder.join(file), format!("{}/{file}", self.url));
-        if path.exists() || self.absent.join(file).exists() {
+        if path.exists() || self.no_exist.join(file).exists() {
             return Ok(path.exists());
         }
-        self.fetch(&url, file)
-            .with_context(|| format!("cannot download {url}"))
+        with_retries(|| self.fetch(&url, file)).with_context(|| format!("cannot download {url}"))
     }
 
     fn fetch(&self, url: &str, file: &str) -> Result<bool> {
-        let Some(response) = self.client.call(self.client.agent.get(url))? else {
-            // Without the marker, the next run only asks again.
-            let _ = fs::create_dir_all(&self.absent)
-                .and_then(|()| fs::write(self.absent.join(file), ""));
+        let response = self.client.call(self.client.agent.get(url))?;
+        if response.status() == 404 {
+            // Other tools trust a marker for good, and a 404 may come from a proxy, or mean that
+            // the whole model is gone. Without the marker, the next run only asks again.
+            let code = response.headers().get("x-error-code");
+            if code.is_some_and(|code| code == "EntryNotFound") {
+                let _ = fs::create_dir_all(&self.no_exist)
+                    .and_then(|()| fs::write(self.no_exist.join(file), ""));
+            }
             return Ok(false);
-        };
+        }
         let folder = atomic::Folder::lock(&self.folder)?;
         let bar = report::download(file, response.body().content_length());
-        let mut body = bar.wrap_read(response.into_body().into_reader());
-        folder.stage(file, |out| Ok(io::copy(&mut body, out)?))?;
-        folder.publish(file)?;
+        folder.write(file, bar.wrap_read(response.into_body().into_reader()))?;
         Ok(true)
     }
 }

@@ -32,8 +32,8 @@ const EXTRAS: [&str; 6] = [
     "generation_config.json",
 ];
 
-/// How many bytes of a tensor are read at a time where it need not be whole.
-const PIECE: usize = 8 << 20;
+/// How many bytes of a tensor are read at a time when it is streamed.
+const CHUNK_BYTES: usize = 8 << 20;
 
 /// One tensor of the source model.
 pub struct Weight {
@@ -45,11 +45,11 @@ pub struct Weight {
 
 impl Weight {
     /// The tensor's bytes, a few megabytes at a time.
-    pub fn pieces(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
+    pub fn chunks(&self) -> impl Iterator<Item = Result<Vec<u8>>> {
         let len = self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8;
         (0..len)
-            .step_by(PIECE)
-            .map(move |at| (self.read)(at..len.min(at + PIECE)))
+            .step_by(CHUNK_BYTES)
+            .map(move |at| (self.read)(at..len.min(at + CHUNK_BYTES)))
     }
 
     fn floats(&self, elements: Range<usize>) -> Result<Vec<f32>> {
@@ -112,7 +112,7 @@ impl Model {
             .with_context(|| format!("the model has no tensor {name}"))
     }
 
-    /// Whether there is an output table of its own, rather than only the embedding's.
+    /// Whether the model stores an `lm_head` tensor, instead of reusing the embedding for it.
     pub fn has_head(&self) -> bool {
         !self.config.tied || self.weights.contains_key(HEAD)
     }
@@ -148,9 +148,9 @@ impl Model {
     pub fn check_finite(&self) -> Result<()> {
         for (name, _) in self.config.tensors(self.has_head()) {
             let weight = self.weight(&name)?;
-            for piece in weight.pieces() {
+            for chunk in weight.chunks() {
                 ensure!(
-                    all_finite(&weight.decode(&piece?)),
+                    all_finite(&weight.decode(&chunk?)),
                     "{name} holds NaN or infinity"
                 );
             }
@@ -163,8 +163,11 @@ impl Model {
             .files
             .get(TOKENIZER)
             .context("the model has no tokenizer.json")?;
-        let invalid = |error| anyhow!("cannot read the model's tokenizer.json: {error}");
-        let mut tokenizer = Tokenizer::from_bytes(json).map_err(invalid)?;
+        let invalid =
+            |error: tokenizers::Error| anyhow!("cannot read the model's tokenizer.json: {error}");
+        // `from_bytes` is generic, so it would compile the whole parser a second time, in this crate.
+        let json = str::from_utf8(json).map_err(|error| invalid(error.into()))?;
+        let mut tokenizer: Tokenizer = json.parse().map_err(invalid)?;
         // Some files are saved with the limits of their last use.
         tokenizer
             .with_padding(None)

@@ -14,16 +14,16 @@ use crate::tiny::{TINY, Tiny};
 fn the_folder_holds_a_gptq_model_that_is_close_to_its_source() {
     for (bits, tolerance) in [(4, 0.2), (8, 0.02)] {
         let mut tiny = Tiny::new();
-        let place = tiny.place();
-        let run = place.run(&format!("{TINY} --bits {bits}")).succeeded();
+        let dir = tiny.workdir();
+        let run = dir.run(&format!("{TINY} --bits {bits}")).succeeded();
         assert!(run.out.contains("checkpoint calls took"), "{run:#?}");
-        assert!(run.out.contains(&place.digest().to_string()), "{run:#?}");
+        assert!(run.out.contains(&dir.digest().to_string()), "{run:#?}");
         assert_eq!(
-            place.list("quantize-out"),
+            dir.list("quantize-out"),
             ["config.json", "model.safetensors", "tokenizer.json"]
         );
 
-        let config = fs::read(place.path("quantize-out/config.json")).unwrap();
+        let config = fs::read(dir.path("quantize-out/config.json")).unwrap();
         let mut config: Value = serde_json::from_slice(&config).unwrap();
         let settings = config
             .as_object_mut()
@@ -34,7 +34,7 @@ fn the_folder_holds_a_gptq_model_that_is_close_to_its_source() {
         assert_eq!(settings["quant_method"], "gptq");
         assert_eq!([&settings["bits"], &settings["group_size"]], [bits, 16]);
 
-        let bytes = fs::read(place.path("quantize-out/model.safetensors")).unwrap();
+        let bytes = fs::read(dir.path("quantize-out/model.safetensors")).unwrap();
         let file = SafeTensors::deserialize(&bytes).unwrap();
         let head: Vec<u8> = tiny
             .values("lm_head.weight")
@@ -74,10 +74,10 @@ fn the_folder_holds_a_gptq_model_that_is_close_to_its_source() {
 
 #[test]
 fn a_rerun_after_a_failed_export_runs_no_step_and_exports() {
-    let place = Tiny::new().place();
+    let dir = Tiny::new().workdir();
     // The limit, 32 or 64 KiB by the shell, admits the checkpoint's files but not the model.
     let mut limited = Command::new("sh");
-    limited.current_dir(place.path(".")).arg("-c");
+    limited.current_dir(dir.path(".")).arg("-c");
     limited
         .arg(format!("trap '' XFSZ; ulimit -f 64; exec \"$0\" {TINY}"))
         .arg(PROGRAM);
@@ -93,66 +93,62 @@ fn a_rerun_after_a_failed_export_runs_no_step_and_exports() {
             .contains("cannot write quantize-out/model.safetensors"),
         "{failed:#?}"
     );
-    assert!(place.list("quantize-out").is_empty());
+    assert!(dir.list("quantize-out").is_empty());
 
-    assert!(place.run(TINY).succeeded().quantized().is_empty());
-    assert_eq!(place.digest(), Tiny::new().place().finish(TINY));
+    assert!(dir.run(TINY).succeeded().quantized().is_empty());
+    assert_eq!(dir.digest(), Tiny::new().workdir().finish(TINY));
 }
 
 #[test]
 fn the_source_and_other_peoples_files_are_never_overwritten() {
-    let place = Tiny::new().place();
-    let source = fs::read(place.path("tiny/model.safetensors")).unwrap();
-    place
-        .run(&format!("{TINY} --out tiny"))
+    let dir = Tiny::new().workdir();
+    let source = fs::read(dir.path("tiny/model.safetensors")).unwrap();
+    dir.run(&format!("{TINY} --out tiny"))
         .refused("that this program did not write");
     assert_eq!(
-        fs::read(place.path("tiny/model.safetensors")).unwrap(),
+        fs::read(dir.path("tiny/model.safetensors")).unwrap(),
         source
     );
 
     for name in ["config.json", "tokenizer.json", "model-1-of-2.safetensors"] {
         let (folder, file) = (
             format!("has-{name}"),
-            place.path(&format!("has-{name}/{name}")),
+            dir.path(&format!("has-{name}/{name}")),
         );
-        fs::create_dir(place.path(&folder)).unwrap();
+        fs::create_dir(dir.path(&folder)).unwrap();
         fs::write(&file, "mine").unwrap();
-        place
-            .run(&format!("{TINY} --out {folder}"))
+        dir.run(&format!("{TINY} --out {folder}"))
             .refused(&format!("holds a {name}"));
         assert_eq!(fs::read(&file).unwrap(), b"mine");
     }
-    place
-        .run(&format!("{TINY} --out tiny/config.json"))
+    dir.run(&format!("{TINY} --out tiny/config.json"))
         .refused("cannot create the folder");
 }
 
 #[test]
 fn another_jobs_export_is_replaced_only_when_asked_and_files_beside_it_stay() {
-    let place = Tiny::new().place();
-    fs::write(place.path("tiny/chat_template.jinja"), "old").unwrap();
-    let first = place.finish(TINY);
-    assert!(place.path("quantize-out/chat_template.jinja").exists());
-    fs::remove_file(place.path("tiny/chat_template.jinja")).unwrap();
-    fs::write(place.path("quantize-out/README.md"), "mine").unwrap();
+    let dir = Tiny::new().workdir();
+    fs::write(dir.path("tiny/chat_template.jinja"), "old").unwrap();
+    let first = dir.finish(TINY);
+    assert!(dir.path("quantize-out/chat_template.jinja").exists());
+    fs::remove_file(dir.path("tiny/chat_template.jinja")).unwrap();
+    fs::write(dir.path("quantize-out/README.md"), "mine").unwrap();
     fs::write(
-        place.path("quantize-out/.model.safetensors.quantize-partial"),
+        dir.path("quantize-out/.model.safetensors.quantize-partial"),
         "killed",
     )
     .unwrap();
 
     let other = format!("{TINY} --bits 8 --root other");
-    place
-        .run(&other)
+    dir.run(&other)
         .refused("holds the export of another model or other settings");
-    assert_eq!(place.finish(&format!("{TINY} --root same")), first);
-    assert_ne!(place.finish(&format!("{other} --overwrite")), first);
+    assert_eq!(dir.finish(&format!("{TINY} --root same")), first);
+    assert_ne!(dir.finish(&format!("{other} --overwrite")), first);
     let expected = [
         "README.md",
         "config.json",
         "model.safetensors",
         "tokenizer.json",
     ];
-    assert_eq!(place.list("quantize-out"), expected);
+    assert_eq!(dir.list("quantize-out"), expected);
 }

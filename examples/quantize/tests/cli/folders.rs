@@ -9,9 +9,9 @@ use crate::tiny::{TINY, Tiny};
 
 /// The digest of the quantized layers, which does not depend on the type of the other tensors.
 fn packed(tiny: &Tiny) -> blake3::Hash {
-    let place = tiny.place();
-    place.finish(TINY);
-    let bytes = fs::read(place.path("quantize-out/model.safetensors")).unwrap();
+    let dir = tiny.workdir();
+    dir.finish(TINY);
+    let bytes = fs::read(dir.path("quantize-out/model.safetensors")).unwrap();
     let mut tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
     tensors.retain(|(name, _)| name.contains("_proj."));
     tensors.sort_by(|a, b| a.0.cmp(&b.0));
@@ -32,8 +32,8 @@ fn shards_give_the_same_bytes_as_one_file() {
         ..Tiny::new()
     };
     assert_eq!(
-        sharded.place().finish(TINY),
-        Tiny::new().place().finish(TINY)
+        sharded.workdir().finish(TINY),
+        Tiny::new().workdir().finish(TINY)
     );
 }
 
@@ -56,7 +56,7 @@ fn the_float_type_of_the_source_does_not_change_the_packed_layers() {
 fn a_tied_model_needs_no_output_table() {
     let mut tiny = Tiny::new();
     tiny.tensors.remove("lm_head.weight");
-    tiny.place().run(TINY).refused("no tensor lm_head.weight");
+    tiny.workdir().run(TINY).refused("no tensor lm_head.weight");
     tiny.config["tie_word_embeddings"] = json!(true);
     assert_eq!(packed(&tiny), packed(&Tiny::new()));
 }
@@ -79,20 +79,20 @@ fn both_spellings_of_the_rope_settings_give_the_same_bytes() {
 
 #[test]
 fn a_run_resumes_with_its_files_moved_and_its_text_saved_another_way() {
-    let (place, text) = (
-        Tiny::new().place(),
+    let (dir, text) = (
+        Tiny::new().workdir(),
         "One line of text.\nAnd a café.\n".repeat(9),
     );
-    fs::write(place.path("unix.txt"), &text).unwrap();
+    fs::write(dir.path("unix.txt"), &text).unwrap();
     let windows = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     let windows: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
-    fs::write(place.path("windows.txt"), windows).unwrap();
+    fs::write(dir.path("windows.txt"), windows).unwrap();
 
-    place.finish(&format!("{TINY} --calibration unix.txt"));
-    fs::rename(place.path("tiny"), place.path("moved")).unwrap();
+    dir.finish(&format!("{TINY} --calibration unix.txt"));
+    fs::rename(dir.path("tiny"), dir.path("moved")).unwrap();
     let flags = format!(
         "{} --calibration windows.txt",
         TINY.replace("tiny", "moved")
     );
-    assert!(place.run(&flags).succeeded().quantized().is_empty());
+    assert!(dir.run(&flags).succeeded().quantized().is_empty());
 }

@@ -5,50 +5,47 @@ use std::fs;
 use safetensors::Dtype;
 use serde_json::json;
 
-use crate::support::Place;
+use crate::support::Workdir;
 use crate::tiny::{TINY, Tiny};
 
 #[test]
 fn other_bits_are_refused_with_the_path_and_both_values() {
-    let place = Tiny::new().place();
-    let digest = place.finish(TINY);
-    let run = place.run(&format!("{TINY} --bits 8"));
+    let dir = Tiny::new().workdir();
+    let digest = dir.finish(TINY);
+    let run = dir.run(&format!("{TINY} --bits 8"));
     run.refused("quantization.bits: checkpoint has 4, this run has 8");
-    assert_eq!(place.digest(), digest);
+    assert_eq!(dir.digest(), digest);
 }
 
 #[test]
 fn other_weights_configuration_or_text_are_refused() {
     let mut tiny = Tiny::new();
-    let place = tiny.place();
-    place.finish(TINY);
+    let dir = tiny.workdir();
+    dir.finish(TINY);
 
-    fs::write(place.path("other.txt"), "Some other words. ".repeat(20)).unwrap();
+    fs::write(dir.path("other.txt"), "Some other words. ".repeat(20)).unwrap();
     let other_text = format!("{TINY} --calibration other.txt");
-    place.run(&other_text).refused("calibration.tokens");
-    place
-        .run(&format!(
-            "{other_text} --allow-change calibration.tokens --overwrite"
-        ))
-        .succeeded();
+    dir.run(&other_text).refused("calibration.tokens");
+    dir.run(&format!(
+        "{other_text} --allow-change calibration.tokens --overwrite"
+    ))
+    .succeeded();
 
     tiny.values("model.norm.weight")[0] += 1.0;
     tiny.config["rope_theta"] = json!(600);
-    tiny.save(&place.path("tiny"));
-    let run = place.run(TINY);
+    tiny.save(&dir.path("tiny"));
+    let run = dir.run(TINY);
     run.refused("source.weights");
     run.refused("source.config");
 }
 
 #[test]
 fn the_resume_policy_is_obeyed() {
-    let place = Tiny::new().place();
-    place
-        .run(&format!("{TINY} --resume required"))
+    let dir = Tiny::new().workdir();
+    dir.run(&format!("{TINY} --resume required"))
         .refused("quantize-ckpt");
-    place.finish(&format!("{TINY} --resume never"));
-    place
-        .run(&format!("{TINY} --resume never"))
+    dir.finish(&format!("{TINY} --resume never"));
+    dir.run(&format!("{TINY} --resume never"))
         .refused("already holds a checkpoint");
 }
 
@@ -107,7 +104,7 @@ fn what_the_forward_pass_does_not_implement_is_refused() {
     ] {
         let mut tiny = Tiny::new();
         tiny.config[key] = value;
-        tiny.place().run(TINY).refused(message);
+        tiny.workdir().run(TINY).refused(message);
     }
 }
 
@@ -115,56 +112,52 @@ fn what_the_forward_pass_does_not_implement_is_refused() {
 fn unusable_tensors_are_refused() {
     let mut tiny = Tiny::new();
     tiny.add("model.layers.1.self_attn.q_proj.bias", &[64]);
-    tiny.place()
+    tiny.workdir()
         .run(TINY)
         .refused("q_proj.bias is no part of the model");
 
     let mut tiny = Tiny::new();
     tiny.values("model.layers.2.mlp.down_proj.weight")[7] = f32::NAN;
-    tiny.place()
+    tiny.workdir()
         .run(TINY)
         .refused("model.layers.2.mlp.down_proj.weight holds NaN");
 
     let mut tiny = Tiny::new();
     tiny.dtype = Dtype::I32;
-    tiny.place().run(TINY).refused("is I32");
+    tiny.workdir().run(TINY).refused("is I32");
 
     let mut tiny = Tiny::new();
     tiny.config["vocab_size"] = json!(64);
     tiny.add("model.embed_tokens.weight", &[64, 32]);
     tiny.add("lm_head.weight", &[64, 32]);
-    tiny.place().run(TINY).refused("but vocab_size is 64");
+    tiny.workdir().run(TINY).refused("but vocab_size is 64");
 }
 
 #[test]
 fn missing_or_broken_files_are_named() {
-    let place = Tiny::new().place();
-    let weights = place.path("tiny/model.safetensors");
+    let dir = Tiny::new().workdir();
+    let weights = dir.path("tiny/model.safetensors");
     let whole = fs::read(&weights).unwrap();
-    fs::remove_file(place.path("tiny/tokenizer.json")).unwrap();
-    place.run(TINY).refused("cannot read tiny/tokenizer.json");
+    fs::remove_file(dir.path("tiny/tokenizer.json")).unwrap();
+    dir.run(TINY).refused("cannot read tiny/tokenizer.json");
     fs::write(&weights, &whole[..whole.len() - 1]).unwrap();
-    place
-        .run(TINY)
+    dir.run(TINY)
         .refused(&format!("its header calls for {}", whole.len()));
     fs::write(&weights, "version 1 of a pointer to the real file").unwrap();
-    place.run(TINY).refused("not a safetensors file");
+    dir.run(TINY).refused("not a safetensors file");
     fs::remove_file(&weights).unwrap();
-    place
-        .run(TINY)
+    dir.run(TINY)
         .refused("only safetensors weights are supported");
-    place
-        .run("--model tiny/config.json")
+    dir.run("--model tiny/config.json")
         .refused("give the folder");
-    place
-        .run("--model ./absent")
+    dir.run("--model ./absent")
         .refused("neither a folder nor a Hugging Face name");
 }
 
 #[test]
 fn a_group_size_that_does_not_divide_the_layers_is_refused_with_one_that_does() {
     let run = Tiny::new()
-        .place()
+        .workdir()
         .run("--model tiny --group-size 32 --seq-len 32");
     run.refused(
         "does not divide the 48 inputs of model.layers.0.mlp.down_proj; try --group-size 16",
@@ -173,9 +166,9 @@ fn a_group_size_that_does_not_divide_the_layers_is_refused_with_one_that_does() 
 
 #[test]
 fn too_little_calibration_text_is_refused_with_both_counts() {
-    let place = Place::new();
-    fs::write(place.path("short.txt"), "Too short.\n").unwrap();
-    let run = place.run("--calibration short.txt");
+    let dir = Workdir::new();
+    fs::write(dir.path("short.txt"), "Too short.\n").unwrap();
+    let run = dir.run("--calibration short.txt");
     run.refused("short.txt has 10 tokens, and 32 samples of 256 need 8192");
 }
 
@@ -188,6 +181,6 @@ fn flags_out_of_range_are_usage_errors() {
         "--seq-len 1",
         "--interval layer:0",
     ] {
-        assert_eq!(Place::new().run(flags).code, Some(2), "{flags}");
+        assert_eq!(Workdir::new().run(flags).code, Some(2), "{flags}");
     }
 }

@@ -16,12 +16,12 @@ pub const BUILT_IN: &str = "--samples 3 --seq-len 96";
 pub const BUILT_IN_LAYERS: usize = 24;
 
 /// The digest of an undisturbed run of [`BUILT_IN`].
-pub static STRAIGHT: LazyLock<blake3::Hash> = LazyLock::new(|| Place::new().finish(BUILT_IN));
+pub static STRAIGHT: LazyLock<blake3::Hash> = LazyLock::new(|| Workdir::new().finish(BUILT_IN));
 
 /// A working directory, so the default `--root` and `--out` lie in it.
-pub struct Place(TempDir);
+pub struct Workdir(TempDir);
 
-impl Place {
+impl Workdir {
     pub fn new() -> Self {
         Self(tempfile::tempdir().unwrap())
     }
@@ -38,7 +38,9 @@ impl Place {
         command
             .env("HF_HOME", self.path("hf"))
             .env("HF_HUB_OFFLINE", "1");
-        command.env_remove("HF_HUB_CACHE").env_remove("HF_TOKEN");
+        for name in ["HF_HUB_CACHE", "HF_TOKEN", "HF_TOKEN_PATH"] {
+            command.env_remove(name);
+        }
         command
     }
 
@@ -66,10 +68,10 @@ impl Place {
         names
     }
 
-    pub fn spawn(&self, flags: &str) -> Live {
+    pub fn spawn(&self, flags: &str) -> Running {
         let mut child = self.command(flags).stdout(Stdio::piped()).spawn().unwrap();
         let lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        Live {
+        Running {
             child,
             lines,
             seen: String::new(),
@@ -135,13 +137,13 @@ impl Run {
 }
 
 /// A running process, which is killed if the test fails.
-pub struct Live {
+pub struct Running {
     pub child: Child,
     lines: Lines<BufReader<ChildStdout>>,
     seen: String,
 }
 
-impl Live {
+impl Running {
     pub fn wait_for(&mut self, prefix: &str) {
         for line in self.lines.by_ref().map(Result::unwrap) {
             self.seen += &format!("{line}\n");
@@ -171,7 +173,7 @@ impl Live {
     }
 }
 
-impl Drop for Live {
+impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
     }

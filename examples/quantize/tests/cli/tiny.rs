@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use serde_json::{Map, Value, json};
 
-use crate::support::Place;
+use crate::support::Workdir;
 
 /// The flags for a [`Tiny`] that was placed.
 pub const TINY: &str = "--model tiny --group-size 16 --samples 4 --seq-len 32";
@@ -69,10 +69,10 @@ impl Tiny {
     }
 
     /// A new working directory with this model in `tiny`.
-    pub fn place(&self) -> Place {
-        let place = Place::new();
-        self.save(&place.path("tiny"));
-        place
+    pub fn workdir(&self) -> Workdir {
+        let dir = Workdir::new();
+        self.save(&dir.path("tiny"));
+        dir
     }
 
     pub fn save(&self, folder: &Path) {
