@@ -1,24 +1,14 @@
 //! Taking one reading.
 
-use std::path::{Path, PathBuf};
-
-use procfs_core::{ExplicitSystemInfo, FromReadSI, KernelStats};
+use std::path::PathBuf;
 
 use super::gpus::{GpuUse, Gpus};
-use super::memory::MachineMemory;
+use super::memory::{MachineMemory, text};
 use super::reading::Reading;
 use super::tree::{Tree, seconds};
 
 /// CPU time moves in steps of 10 ms, so a rate over less than this would be noise.
 const RATE_MS: u64 = 200;
-
-/// The parser asks for these, but only raw ticks are taken from it.
-const RAW_TICKS: ExplicitSystemInfo = ExplicitSystemInfo {
-    boot_time_secs: 0,
-    ticks_per_second: 1,
-    page_size: 1,
-    is_little_endian: true,
-};
 
 pub(super) struct Probe {
     system: PathBuf,
@@ -62,7 +52,7 @@ impl Probe {
     }
 
     pub(super) fn read(&mut self, time_ms: u64) -> Reading {
-        let (machine_cores, machine_cpu_s) = cpus(&self.system).unzip();
+        let (machine_cores, machine_cpu_s) = cpus(&text(&self.system.join("proc/stat"))).unzip();
         let share = self.tree.read();
         let cpu_s = share.as_ref().map(|share| share.cpu_s);
         let memory = MachineMemory::read(&self.system, &self.pid);
@@ -84,12 +74,17 @@ impl Probe {
     }
 }
 
-/// The number of cores and their busy seconds.
-fn cpus(system: &Path) -> Option<(u32, f64)> {
-    let stats = KernelStats::from_file(system.join("proc/stat"), &RAW_TICKS).ok()?;
-    let all = stats.total;
-    let busy = all.user + all.nice + all.system + all.irq? + all.softirq?;
-    Some((stats.cpu_time.len() as u32, seconds(busy)))
+/// The number of cores and their busy seconds, from `/proc/stat`. Only the first line is parsed.
+/// `procfs` parses every core's, which takes ten times the instructions on 192 cores.
+fn cpus(stat: &str) -> Option<(u32, f64)> {
+    let mut lines = stat.lines().take_while(|line| line.starts_with("cpu"));
+    let ticks = lines.next()?.split_whitespace().skip(1);
+    let ticks: Vec<u64> = ticks.map(|n| n.parse().ok()).collect::<Option<_>>()?;
+    let [user, nice, system, _idle, _waiting, irq, soft_irq] = ticks.first_chunk()?;
+    Some((
+        lines.count() as u32,
+        seconds(user + nice + system + irq + soft_irq),
+    ))
 }
 
 #[cfg(test)]
@@ -118,10 +113,8 @@ mod tests {
         let system = system_of(&[("proc/5/stat", &line(5, 1, 0, 0, 0))]);
         let mut probe = Probe::new(system.path().into(), 5, GpuUse::OnceOpened);
         let mut read = |time_ms, machine: u64, ours| {
-            let cores = "cpu0 0 0 0 0\n".repeat(3);
-            let stat = format!(
-                "cpu {machine} 0 0 {time_ms} 9 0 0 0\n{cores}ctxt 1\nbtime 1\nprocesses 1\n"
-            );
+            let stat =
+                format!("cpu {machine} 0 0 {time_ms} 9 0 0 0\ncpu0 0\ncpu1 0\ncpu2 0\nintr 1\n");
             std::fs::write(system.path().join("proc/stat"), stat).unwrap();
             std::fs::write(system.path().join("proc/5/stat"), line(5, 1, 0, ours, 0)).unwrap();
             let reading = probe.read(time_ms);
