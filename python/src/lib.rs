@@ -21,29 +21,20 @@ mod _native {
     use super::errors::Raise;
 
     #[pymodule_export]
-    use super::monitor::usage::{Sampler, Window};
-    #[pymodule_export]
-    use super::monitor::workers::{Board, DeviceLock, Watchdog, Worker};
-    #[pymodule_export]
-    use super::reader::{Snapshot, fingerprint, load};
-    #[pymodule_export]
-    use super::run::engine::Engine;
-    #[pymodule_export]
-    use super::run::progress::ProgressBar;
-    #[pymodule_export]
-    use super::run::settings::Settings;
-    #[pymodule_export]
-    use super::runtime::interpreter::{begin_exit, call_on_main_thread, run_to_completion};
-    #[pymodule_export]
-    use super::testing::check_resume;
-    #[pymodule_export]
-    use super::tracking::fingerprints::{digests, positions, samples};
-    #[pymodule_export]
-    use super::tracking::signatures::Signatures;
-    #[pymodule_export]
-    use super::values::artifacts::{Artifact, Stored};
-    #[pymodule_export]
-    use super::values::tree::{Device, RawTensor, Record};
+    use super::{
+        monitor::usage::{Sampler, Window},
+        monitor::workers::{Board, DeviceLock, Watchdog, Worker},
+        reader::{Snapshot, fingerprint, load},
+        run::engine::Engine,
+        run::progress::ProgressBar,
+        run::settings::Settings,
+        runtime::interpreter::{begin_exit, call_on_main_thread, run_to_completion},
+        testing::check_resume,
+        tracking::fingerprints::{digests, positions, samples},
+        tracking::signatures::Signatures,
+        values::artifacts::{Artifact, Stored},
+        values::tree::{Device, RawTensor, Record},
+    };
 
     #[pyfunction]
     fn parse_duration(text: &str) -> PyResult<f64> {

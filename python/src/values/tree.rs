@@ -185,7 +185,10 @@ fn convert(py: Python, value: &Value, seen: &mut Seen) -> PyResult<Py<PyAny>> {
     match value {
         Value::Null => Ok(py.None()),
         Value::Bool(flag) => flag.into_py_any(py),
-        Value::Int(int) => int_to_python(py, *int),
+        Value::Int(int) => match i128::try_from(*int) {
+            Ok(signed) => signed.into_py_any(py),
+            Err(_) => u128::try_from(*int).raise()?.into_py_any(py),
+        },
         Value::Float(float) => float.into_py_any(py),
         Value::Str(text) => text.into_py_any(py),
         Value::Bytes(bytes) => PyBytes::new(py, bytes).into_py_any(py),
@@ -194,7 +197,8 @@ fn convert(py: Python, value: &Value, seen: &mut Seen) -> PyResult<Py<PyAny>> {
         Value::Map(map) => {
             let dict = PyDict::new(py);
             for (key, value) in map.iter() {
-                dict.set_item(key_to_python(py, key)?, convert(py, value, seen)?)?;
+                let key = convert(py, &key.clone().into(), seen)?;
+                dict.set_item(key, convert(py, value, seen)?)?;
             }
             match dict.len() == map.len() {
                 true => dict.into_py_any(py),
@@ -217,21 +221,5 @@ fn convert(py: Python, value: &Value, seen: &mut Seen) -> PyResult<Py<PyAny>> {
             Record::new(record.name().into(), convert(py, record.value(), seen)?).into_py_any(py)
         }
         other => Err(internal(&format!("Python has no type for {other:?}"))),
-    }
-}
-
-fn key_to_python(py: Python, key: &Key) -> PyResult<Py<PyAny>> {
-    match key {
-        Key::Str(text) => text.into_py_any(py),
-        Key::Int(int) => int_to_python(py, *int),
-        Key::Bool(flag) => flag.into_py_any(py),
-        other => Err(internal(&format!("Python has no type for the key {other}"))),
-    }
-}
-
-fn int_to_python(py: Python, int: Int) -> PyResult<Py<PyAny>> {
-    match i128::try_from(int) {
-        Ok(signed) => signed.into_py_any(py),
-        Err(_) => u128::try_from(int).raise()?.into_py_any(py),
     }
 }

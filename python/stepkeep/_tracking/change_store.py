@@ -18,7 +18,7 @@ from .model.slots import slots_of
 from .module_store import ModuleStore, Saved
 from .records.loading import Loader
 from .records.origin import Origin
-from .records.record import Record
+from .records.record import StepRecord
 from .records.replicas import Broadcast
 from .records.saving import Saver
 
@@ -37,7 +37,7 @@ class ChangeStore(ModuleStore):
         self.is_described = True
         self._tick, self._replicas = tick, replicas
         self._is_saver = replicas is None or replicas.rank() == 0
-        self._pending: list[Record] | None = None
+        self._pending: list[StepRecord] | None = None
         """The finished steps that are not loaded yet. None until `resume`."""
         self._has_begun = False
         self._compared: dict[str, Fingerprint | None] = {}
@@ -151,7 +151,7 @@ class ChangeStore(ModuleStore):
         }
         return [path for path, m in infos.items() if path in changed and m and m.kind in REGISTERED]
 
-    def _refuse_new_classes(self, record: Record, after: Scan) -> None:
+    def _refuse_new_classes(self, record: StepRecord, after: Scan) -> None:
         had = self._latest.modules
         for path, new in after.modules.items():
             if (old := had.get(path, new)).cls != new.cls:
@@ -160,9 +160,9 @@ class ChangeStore(ModuleStore):
                     "track_changes saves only parameters and buffers"
                 )
 
-    def _record(self, position: int) -> Record:
+    def _record(self, position: int) -> StepRecord:
         name = self._names[position]
-        return Record(position=position, name=name, path=_NO_MODULE, is_described=True)
+        return StepRecord(position=position, name=name, path=_NO_MODULE, is_described=True)
 
 
 def _registered(node: tree.Node) -> dict[str, Slot]:

@@ -16,7 +16,7 @@ from .model.slots import slots_of
 from .records import checks, remade
 from .records.loading import Loader
 from .records.origin import Origin, begin, end
-from .records.record import Holders, Record, ReleasedNotes
+from .records.record import Holders, ReleasedNotes, StepRecord
 from .records.saving import Saver, check_storable
 from .work_ahead import WorkAhead
 
@@ -57,13 +57,13 @@ class ModuleStore:
         self._befores: list[Scan] = []
         """The scans that the step being saved is compared with."""
         self._next_befores: list[Scan] = []
-        self._records: list[Record] = []
+        self._records: list[StepRecord] = []
         """The records of the steps that earlier attempts finished."""
         self._awaited_classes: dict[str, str | None] = {}
         self._set_up_classes: list[str] = []
         self._saved_position: int | None = None
         self._holders: Holders = {}
-        self._with_tensors: dict[int, Record] = {}
+        self._with_tensors: dict[int, StepRecord] = {}
         """The records whose other tensors are stored."""
         self._artifacts: Mapping[str, Stored] = {}
         self._released_notes: ReleasedNotes = {}
@@ -207,7 +207,7 @@ class ModuleStore:
             end(self._root)
         return Saved({record.module_artifact: saver.own}, self._keep(record, saver, after))
 
-    def _keep(self, record: Record, saver: Saver, after: Scan) -> Private:
+    def _keep(self, record: StepRecord, saver: Saver, after: Scan) -> Private:
         """Makes the record the latest, and drops the tensors that it has made needless."""
         position, name = record.position, record.name
         self._latest, self._saved_position = after, position
@@ -226,18 +226,18 @@ class ModuleStore:
             private.append((self._with_tensors.pop(old.position).tensors_artifact, None))
         return private
 
-    def _record(self, position: int) -> Record:
+    def _record(self, position: int) -> StepRecord:
         name = self._names[position]
-        return Record(position=position, name=name, path=self._paths[name], is_described=False)
+        return StepRecord(position=position, name=name, path=self._paths[name], is_described=False)
 
-    def _is_needed(self, record: Record) -> bool:
+    def _is_needed(self, record: StepRecord) -> bool:
         """Whether any of its other tensors is still the latest for its slot."""
         return any(
             self._holders[path] is record and entry.has_data and not entry.own
             for path, entry in record.entries.items()
         )
 
-    def _read_records(self, cursor: int) -> list[Record]:
+    def _read_records(self, cursor: int) -> list[StepRecord]:
         records, artifacts = [self._record(position) for position in range(cursor)], self._artifacts
         last_use = {record.name: record for record in records}
         for record in records:
@@ -263,7 +263,7 @@ class ModuleStore:
             if slot.kind != "extra"
         }
 
-    def _load(self, loader: Loader, record: Record, paths: Collection[str]) -> None:
+    def _load(self, loader: Loader, record: StepRecord, paths: Collection[str]) -> None:
         held = {path for path in record.entries if path in paths and self._holders[path] is record}
         notes = self._released_notes.get(record.name, {})
         loader.load(record, held, record.reader(self._artifacts), notes)

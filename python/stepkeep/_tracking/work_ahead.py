@@ -12,7 +12,7 @@ from pathlib import Path
 from .detection.scan import Scan
 from .diagnostics import Diagnostics
 from .model import tree
-from .records.record import Record
+from .records.record import StepRecord
 
 _NO_WORKERS = (
     "IPython.",
@@ -45,7 +45,7 @@ class WorkAhead:
         return sorted({t.name for t in seen if t not in now or now[t] != self._notes[0].get(t)})
 
     def exclude_later_steps(
-        self, record: Record, later: Container[str], scans: list[Scan]
+        self, record: StepRecord, later: Container[str], scans: list[Scan]
     ) -> list[Scan]:
         """The scans of a step, with the `later` modules as the first one has them."""
         first, last, threads = scans[0], scans[-1], self.note_threads()

@@ -10,7 +10,7 @@ from ..diagnostics import Diagnostics, Difference, list_names, mismatch
 from ..model import serialization, tree
 from ..model.slot import REGISTERED
 from .origin import Origin
-from .record import Holders, Record
+from .record import Holders, StepRecord
 
 
 def refuse_partitioned(model: Any, paths: Collection[str]) -> None:
@@ -28,7 +28,7 @@ def refuse_partitioned(model: Any, paths: Collection[str]) -> None:
                 )
 
 
-def check_safe_classes(records: Collection[Record]) -> None:
+def check_safe_classes(records: Collection[StepRecord]) -> None:
     needed = {name for record in records for name in record.needs}
     if needed and (missing := sorted(needed - serialization.safe_classes().keys())):
         raise Mismatch(
@@ -64,7 +64,7 @@ def layouts_match(live: Scan, holders: Holders) -> bool:
 
 def check_layouts(
     infos: Mapping[str, SlotInfo],
-    records: Collection[Record],
+    records: Collection[StepRecord],
     holders: Holders,
     origin: Origin,
     rebuilt: Collection[str],

@@ -18,7 +18,7 @@ from ..diagnostics import mismatch
 from ..model import tensors, tree
 from ..model.slot import OFFLOADED, REGISTERED, Scratch, Slot
 from ..model.slots import new_slot, slots_of
-from .record import Entry, Record
+from .record import Entry, StepRecord
 
 
 class Loader:
@@ -31,7 +31,7 @@ class Loader:
 
     def load(
         self,
-        record: Record,
+        record: StepRecord,
         paths: Collection[str],
         read: Callable[[str], Any],
         released_notes: Mapping[str, dict[str, Any]],
@@ -60,7 +60,7 @@ class Loader:
             if (slot := self._slot(path)) is not None:
                 slot.set_requires_grad(wanted)
 
-    def remove_unsaved(self, record: Record, saved: Collection[str]) -> None:
+    def remove_unsaved(self, record: StepRecord, saved: Collection[str]) -> None:
         """Removes the slots that a rebuild gave the step's module and the step had removed."""
         if (top := tree.at(self._model, record.path)) is not None:
             for node in tree.walk(top):
@@ -269,7 +269,7 @@ class Loader:
                         )
         raise Mismatch(f"{path} was a DTensor on a mesh that this model has no such tensor on")
 
-    def _keep_order(self, record: Record, entries: Mapping[str, Entry]) -> None:
+    def _keep_order(self, record: StepRecord, entries: Mapping[str, Entry]) -> None:
         """Restores the order of `state_dict()`, which changes when a step registers a tensor."""
         names: dict[str, list[str]] = defaultdict(list)
         for path, entry in record.entries.items():

@@ -13,7 +13,7 @@ from ..detection.scan import Scan
 from ..diagnostics import Diagnostics, Difference
 from ..model import tree
 from ..model.slot import REGISTERED
-from .record import Holders, Record
+from .record import Holders, StepRecord
 
 _ENOUGH = 5
 """How many differences are worth reading the checkpoint for."""
@@ -104,7 +104,7 @@ class Origin:
                 elif not tree.lies_in(path, rebuilt):
                     suspects.append((holders[held].position, held, path))
 
-        last: Record | None = None
+        last: StepRecord | None = None
         for _, held, path in sorted(suspects):
             if len(found) >= _ENOUGH:
                 break

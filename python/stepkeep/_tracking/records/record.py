@@ -56,7 +56,7 @@ _DEFAULTS = dataclasses.asdict(Entry())
 
 
 @dataclass(kw_only=True)
-class Record:
+class StepRecord:
     position: int
     name: str
     """The step's name."""
@@ -141,5 +141,5 @@ class Record:
         return value
 
 
-Holders: TypeAlias = dict[str, Record]
+Holders: TypeAlias = dict[str, StepRecord]
 """For each path that any step saved, the last record that has it."""

@@ -9,7 +9,7 @@ from ..detection.metadata import Simple
 from ..detection.scan import Scan
 from ..diagnostics import Difference
 from ..model import tree
-from .record import Record
+from .record import StepRecord
 
 HOOKS = "<hooks>"
 CLASS = "<class>"
@@ -27,7 +27,7 @@ def describe(scan: Scan, path: str) -> str | None:
     return value.text if type(value := module.attributes[name]) is Simple else repr(value)
 
 
-def expected(records: Iterable[Record]) -> dict[str, str | None]:
+def expected(records: Iterable[StepRecord]) -> dict[str, str | None]:
     texts: dict[str, str | None] = {}
     for record in records:
         for path in (*record.entries, *(tree.join(owner, CLASS) for owner in record.classes)):

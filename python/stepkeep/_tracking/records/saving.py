@@ -14,7 +14,7 @@ from ..diagnostics import Diagnostics, list_names
 from ..model import serialization, tensors, tree
 from ..model.slot import OFFLOADED, REGISTERED, Slot
 from ..model.slots import slots_of
-from .record import Entry, Record
+from .record import Entry, StepRecord
 from .structure import Structure
 
 
@@ -22,7 +22,7 @@ class Saver:
     """Fills `record`, and gathers the tensors for its two artifacts. They are not copied."""
 
     def __init__(
-        self, model: Any, record: Record, diagnostics: Diagnostics, *, rebuilds: bool
+        self, model: Any, record: StepRecord, diagnostics: Diagnostics, *, rebuilds: bool
     ) -> None:
         self._model, self._record, self._diagnostics = model, record, diagnostics
         self._rebuilds = rebuilds

@@ -8,7 +8,7 @@ from ..diagnostics import Diagnostics, list_names
 from ..model import tree
 from ..model.extra_state import ExtraSlot
 from . import remade
-from .record import Record
+from .record import StepRecord
 
 
 class Structure:
@@ -16,7 +16,7 @@ class Structure:
 
     def __init__(
         self,
-        record: Record,
+        record: StepRecord,
         diagnostics: Diagnostics,
         befores: Sequence[Scan],
         after: Scan,
