@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::mirror::is_mirror;
 use crate::paths::UserPath;
-use crate::store::Root;
+use crate::store::{Root, has_generations, member_roots};
 use crate::sys::env::Env;
 
 pub(crate) fn parse(path: &Path) -> UserPath {
@@ -23,8 +23,8 @@ pub(crate) fn parse(path: &Path) -> UserPath {
 
 /// One that cannot be read counts, so that its damage is reported and no run starts afresh.
 fn holds_checkpoint(path: &Path) -> bool {
-    let members = || Root::new(path, Env::real())?.members();
-    let holds = |root: &Root| root.has_generations().unwrap_or(true);
+    let members = || member_roots(&Root::new(path, Env::real())?);
+    let holds = |root: &Root| has_generations(root).unwrap_or(true);
     path.is_dir() && members().map_or(true, |roots| roots.iter().any(holds))
 }
 

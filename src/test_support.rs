@@ -9,7 +9,7 @@ use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Level, Metadata, Subscriber};
 
-use crate::store::{CURRENT, OBJECTS};
+use crate::store::parsers::{CURRENT, OBJECTS};
 use crate::sys::sim::Machine;
 use crate::sys::sync::lock;
 

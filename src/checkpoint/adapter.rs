@@ -2,6 +2,7 @@
 
 use std::any::type_name;
 use std::cell::Cell;
+use std::path::PathBuf;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -10,6 +11,8 @@ use super::artifact::Artifact;
 use super::identity::Identity;
 use super::stored::Artifacts;
 use crate::Result;
+use crate::error::AbortCheck;
+use crate::store::{Changes, Source};
 
 /// Connects a job to a [`Checkpoint`](crate::Checkpoint). Every method is called on the loop's
 /// thread, and never while a step runs.
@@ -84,7 +87,7 @@ thread_local! {
 }
 
 /// Calls `committed`, and returns whether the next call may come late.
-pub(crate) fn tell_committed(adapter: &mut (impl Adapter + ?Sized), artifacts: Artifacts) -> bool {
+pub(super) fn tell_committed(adapter: &mut (impl Adapter + ?Sized), artifacts: Artifacts) -> bool {
     adapter.committed(artifacts);
     let late = adapter.takes_committed_late();
     IGNORED_BY.set(None);
@@ -123,7 +126,29 @@ impl Handover {
         (handover, outcome)
     }
 
-    pub(crate) fn has_paths(&self) -> bool {
+    /// `of_path` gives the source for a file, and is told whether that is frozen.
+    pub(super) fn into_changes(
+        self,
+        step: usize,
+        of_path: impl Fn(PathBuf, bool) -> Source,
+        abort: AbortCheck,
+    ) -> Changes {
+        let mut changes = Changes::default();
+        if self.complete {
+            changes.start_over();
+        }
+        for (name, artifact) in self.changes {
+            match artifact.map(|artifact| artifact.into_source(&of_path, abort)) {
+                None => changes.remove(&name),
+                Some(Ok(source)) => changes.put(&name, source, step as u64),
+                // Remembered, so that no later commit can succeed without the artifact.
+                Some(Err(why)) => changes.put(&name, Source::Refused(why.to_string()), step as u64),
+            }
+        }
+        changes
+    }
+
+    pub(super) fn has_paths(&self) -> bool {
         let mut artifacts = self.changes.iter().flat_map(|(_, artifact)| artifact);
         artifacts.any(Artifact::is_path)
     }
@@ -135,7 +160,7 @@ impl Handover {
 pub struct Capture<S> {
     pub(crate) state: S,
     pub(crate) artifacts: Handover,
-    pub(crate) format_version: u32,
+    pub(super) format_version: u32,
 }
 
 impl<S> Capture<S> {

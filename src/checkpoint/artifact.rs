@@ -53,20 +53,20 @@ impl Artifact {
         Self(Content::File { path, frozen: true })
     }
 
-    pub(crate) fn is_path(&self) -> bool {
+    pub(super) fn is_path(&self) -> bool {
         matches!(self.0, Content::File { .. })
     }
 
     /// `of_path` gives the source for a file, and is told whether that is frozen.
-    pub(crate) fn into_source(
+    pub(super) fn into_source(
         self,
         of_path: impl FnOnce(PathBuf, bool) -> Source,
         abort: AbortCheck,
     ) -> Result<Source> {
         Ok(match self.0 {
-            Content::Bytes(bytes) => Source::Memory(bytes.into()),
+            Content::Bytes(bytes) => Source::Borrowed(bytes.into()),
             Content::Tensors(tensors) => {
-                Source::Memory(Blob(tensor_file::encode(&tensors, abort)?))
+                Source::Borrowed(Blob(tensor_file::encode(&tensors, abort)?))
             }
             Content::File { path, frozen } => {
                 // The program may change its directory before a frozen file is read.

@@ -1,21 +1,16 @@
-//! [`Checkpoint`]: open, prepared, closed.
+//! [`Checkpoint`]: open, running, closed.
 
 use std::fmt;
-use std::sync::Arc;
 
 use super::adapter::Adapter;
-use super::commit::committer::Publisher;
-use super::commit::pipeline::Pipeline;
 use super::config::Config;
-use super::config::deadline::TimeLimit;
 use super::handle::CheckpointHandle;
-use super::resume::open::open;
-use super::session::{Opened, Session};
+use super::resume::open::Opened;
+use super::session::Session;
 use crate::events::Event;
 use crate::looper::{Boundary, End, Extension, Plan, StopHandle, StopReason};
-use crate::monitor::Watch;
 use crate::monitor::notice::Notice;
-use crate::store::{Journal, Root, Shelf};
+use crate::store::Root;
 use crate::sys::env::Env;
 use crate::sys::process_local::ProcessLocal;
 use crate::{Error, Result};
@@ -26,12 +21,13 @@ use crate::{Error, Result};
 /// It holds the root's lease from [`Checkpoint::open`] until the run finishes or it is dropped,
 /// and may move between threads. A forked child can neither use nor release it.
 pub struct Checkpoint {
-    phase: ProcessLocal<Phase>,
+    stage: ProcessLocal<Stage>,
     root: Root,
     handle: CheckpointHandle,
 }
 
-enum Phase {
+/// The checkpoint's life cycle. Each stage is a type, which has only the calls that it allows.
+enum Stage {
     Open(Box<Opened>),
     Running(Box<Session>),
     Closed,
@@ -42,44 +38,24 @@ impl Checkpoint {
     /// job, so that a second copy learns of [`Error::Busy`] at once. It also tries the mirror, and
     /// waits for the other ranks.
     pub fn open(config: Config) -> Result<Self> {
-        Self::open_with(config, Env::real())
+        Self::open_in(config, Env::real())
     }
 
-    /// Opens a root in a simulated world, where there is nothing to watch.
-    #[cfg(any(test, fuzzing))]
+    /// Opens a root on the real machine, or on a simulated one.
     pub(crate) fn open_in(config: Config, env: Env) -> Result<Self> {
-        Self::open_with(config.watch(false), env)
-    }
-
-    fn open_with(mut config: Config, env: Env) -> Result<Self> {
         let began = env.host.now();
-        let limit = TimeLimit::new(&config, &*env.host);
-        let (writer, links) = open(&mut config, env.clone()).inspect_err(|error| {
+        let opened = Opened::new(config, env).inspect_err(|error| {
             // Not into the journal: a root that refuses us is left untouched.
             Event::failure("checkpoint_prepare_rejected", 0, error).trace();
             Notice::not_begun(error).send();
         })?;
-        let root = writer.root().clone();
-        Notice::opened(&root.path, writer.workspace().token()).send();
-        let shelf = Shelf::for_writer(&writer).on_disk_of(&env);
-        let journal = Arc::new(Journal::new(writer.workspace().clone()));
-        let watch = match config.watch {
-            true => Watch::start(writer.workspace(), &journal, config.stall_after),
-            false => Watch::off(),
-        };
-        let instruments = watch.instruments.clone();
-        let publisher = Publisher::new(writer, shelf, journal, instruments, &config);
-        let handle = publisher.handle.clone();
-        let pipeline = Pipeline::new(publisher, watch);
+        let (root, handle) = (
+            opened.leased.root.clone(),
+            CheckpointHandle::new(&opened.reporter),
+        );
         handle.note_blocked(root.host.now().saturating_sub(began));
-        let phase = ProcessLocal::new(Phase::Open(Box::new(Opened {
-            pipeline,
-            config,
-            links,
-            limit,
-        })));
         Ok(Self {
-            phase,
+            stage: ProcessLocal::new(Stage::Open(Box::new(opened))),
             root,
             handle,
         })
@@ -91,17 +67,17 @@ impl Checkpoint {
     }
 
     /// Runs one of the loop's calls, and counts its time.
-    fn timed<T>(&mut self, call: impl FnOnce(&mut Phase) -> Result<T>) -> Result<T> {
-        let phase = self.phase.get_mut()?;
+    fn timed<T>(&mut self, call: impl FnOnce(&mut Stage) -> Result<T>) -> Result<T> {
+        let stage = self.stage.get_mut()?;
         let began = self.root.host.now();
-        let outcome = call(phase);
+        let outcome = call(stage);
         self.handle
             .note_blocked(self.root.host.now().saturating_sub(began));
         outcome
     }
 }
 
-impl Phase {
+impl Stage {
     fn running(&mut self) -> Result<&mut Session> {
         match self {
             Self::Running(session) => Ok(session),
@@ -115,22 +91,23 @@ impl Phase {
 
 impl<A: Adapter + ?Sized> Extension<A> for Checkpoint {
     fn receive_stop_handle(&mut self, stop: StopHandle) {
-        if let Ok(Phase::Open(opened)) = self.phase.get_mut() {
-            (opened.links).stop_waiting_when(move || stop.requested().is_some());
+        if let Ok(Stage::Open(opened)) = self.stage.get_mut() {
+            opened.stop_waiting_when(move || stop.requested().is_some());
         }
     }
 
     fn start(&mut self, adapter: &mut A, plan: &Plan) -> Result<Option<usize>> {
-        self.timed(|phase| match std::mem::replace(phase, Phase::Closed) {
-            Phase::Open(opened) => {
-                let session = Session::start(*opened, adapter, plan)
+        let handle = self.handle();
+        self.timed(|stage| match std::mem::replace(stage, Stage::Closed) {
+            Stage::Open(opened) => {
+                let session = Session::start(*opened, handle, adapter, plan)
                     .inspect_err(|error| _ = Notice::not_begun(error).send())?;
                 let cursor = session.cursor();
-                *phase = Phase::Running(Box::new(session));
+                *stage = Stage::Running(Box::new(session));
                 Ok(Some(cursor))
             }
             other => {
-                *phase = other;
+                *stage = other;
                 Err(Error::invalid(
                     "a checkpoint starts only once; open the root again",
                 ))
@@ -139,28 +116,28 @@ impl<A: Adapter + ?Sized> Extension<A> for Checkpoint {
     }
 
     fn step_begins(&mut self, _: usize) {
-        if let Ok(Phase::Running(session)) = self.phase.get_mut() {
+        if let Ok(Stage::Running(session)) = self.stage.get_mut() {
             session.step_begins();
         }
     }
 
     fn wants_stop(&mut self) -> Option<StopReason> {
-        self.timed(|phase| Ok(phase.running()?.wants_stop())).ok()?
+        self.timed(|stage| Ok(stage.running()?.wants_stop())).ok()?
     }
 
     fn boundary(&mut self, adapter: &mut A, boundary: &mut Boundary<'_>) -> Result<()> {
-        self.timed(|phase| phase.running()?.boundary(adapter, boundary))
+        self.timed(|stage| stage.running()?.boundary(adapter, boundary))
     }
 
     fn flush(&mut self, adapter: &mut A) -> Result<()> {
-        self.timed(|phase| phase.running()?.flush(adapter))
+        self.timed(|stage| stage.running()?.flush(adapter))
     }
 
     fn finish(&mut self, adapter: &mut A, end: &End) -> Result<()> {
-        self.timed(|phase| {
-            phase.running()?;
-            match std::mem::replace(phase, Phase::Closed) {
-                Phase::Running(session) => session.finish(adapter, end),
+        self.timed(|stage| {
+            stage.running()?;
+            match std::mem::replace(stage, Stage::Closed) {
+                Stage::Running(session) => session.finish(adapter, end),
                 _ => Ok(()),
             }
         })

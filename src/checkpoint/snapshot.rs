@@ -3,16 +3,16 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use super::damage::report_fallback;
 use super::identity::job::{Job, Notes};
 use super::identity::{Identity, job};
-use super::resume::restore::report_fallback;
 use super::stored::Artifacts;
 use crate::devices::Topology;
 use crate::looper::{Plan, StopReason};
 use crate::state::Value;
-use crate::store::{Found, History, Root, Shelf};
+use crate::store::{ArtifactReader, Found, History, Root, load_newest, refusal_of_ranks};
 use crate::sys::env::Env;
-use crate::{Error, Result, events, root_path, store};
+use crate::{Error, Result, events, root_path};
 
 /// One whole generation, as [`load`] read it.
 #[derive(Debug, Clone)]
@@ -34,15 +34,15 @@ pub fn load(root: impl AsRef<Path>) -> Result<Snapshot> {
     load_in(root_path::parse(root.as_ref()).check()?, Env::real())
 }
 
-pub(crate) fn load_in(path: &Path, env: Env) -> Result<Snapshot> {
+pub(super) fn load_in(path: &Path, env: Env) -> Result<Snapshot> {
     let root = Root::new(path, env)?;
     let none = || Error::not_found(format!("{} holds no checkpoint", path.display()));
-    let nothing = || root.of_ranks().unwrap_or_else(none);
+    let nothing = || refusal_of_ranks(&root).unwrap_or_else(none);
     let Found {
-        mut whole,
+        mut loaded,
         passed_over,
-    } = store::read_newest(&root)?.ok_or_else(nothing)?;
-    let cursor = whole.generation.manifest.cursor;
+    } = load_newest(&root)?.ok_or_else(nothing)?;
+    let cursor = loaded.generation.manifest.cursor;
     let (
         Job { identity, plan },
         Notes {
@@ -51,7 +51,7 @@ pub(crate) fn load_in(path: &Path, env: Env) -> Result<Snapshot> {
             world_size,
             ..
         },
-    ) = job::read(&root, &whole.generation.manifest, &whole.job)?;
+    ) = job::read(&root, &loaded.generation.manifest, &loaded.job)?;
     report_fallback(passed_over, cursor, &plan, |event| event.trace());
     if world_size.is_some() && !History::open(root.clone())?.is_agreed(cursor) {
         events::warn(&format!(
@@ -65,8 +65,11 @@ pub(crate) fn load_in(path: &Path, env: Env) -> Result<Snapshot> {
         identity,
         devices,
         stop,
-        state: job::take_state(&root, &mut whole)?,
-        artifacts: Artifacts::new(&Arc::new(Shelf::for_reader(&root)), whole.generation.table),
+        state: job::take_state(&root, &mut loaded)?,
+        artifacts: Artifacts::new(
+            &Arc::new(ArtifactReader::new(&root)),
+            loaded.generation.table.clone(),
+        ),
     })
 }
 

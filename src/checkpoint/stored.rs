@@ -7,29 +7,29 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::state::{Tensor, tensor_file};
-use crate::store::{Digest, Entry, Put, Shelf, Sink, Table, Uncommitted};
+use crate::store::{ArtifactReader, Digest, Entry, Put, Sink, Table, Uncommitted};
 use crate::{Error, Result};
 
 /// A stored artifact. It is cheap to clone, and works for as long as a retained generation
 /// names its bytes, also after the run has closed.
 #[derive(Clone)]
 pub struct Stored {
-    shelf: Arc<Shelf>,
+    reader: Arc<ArtifactReader>,
     pub(crate) entry: Entry,
     /// Where the bytes are if they were not committed when the handle was made.
     pub(crate) copy: Option<Uncommitted>,
 }
 
 impl Stored {
-    pub(crate) fn uncommitted(shelf: &Arc<Shelf>, put: &Put) -> Result<Self> {
-        let (at, copy) = shelf.copy_out(&put.source)?;
+    pub(super) fn uncommitted(reader: &Arc<ArtifactReader>, put: &Put) -> Result<Self> {
+        let (at, copy) = reader.copy_out(&put.source)?;
         let entry = Entry {
             at,
             step: put.step,
             order: 0,
         };
         Ok(Self {
-            shelf: shelf.clone(),
+            reader: reader.clone(),
             entry,
             copy,
         })
@@ -58,19 +58,19 @@ impl Stored {
     /// Reads the bytes, and checks them against the digest.
     pub fn read(&self) -> Result<Bytes> {
         match &self.copy {
-            Some(copy) => self.shelf.read_copy(copy, self.entry.at),
-            None => self.shelf.read(self.entry.at).map(Bytes::from_owner),
+            Some(copy) => self.reader.read_copy(copy, self.entry.at),
+            None => self.reader.read(self.entry.at).map(Bytes::from_owner),
         }
     }
 
     /// Passes the bytes on, a chunk at a time, and fails at the end if they were not the right ones.
     pub(crate) fn stream(&self, sink: Sink) -> Result<()> {
-        self.shelf.stream_stored(self.entry.at, sink)
+        self.reader.stream_stored(self.entry.at, sink)
     }
 
     /// The first bytes, not verified.
     pub(crate) fn peek(&self, len: u64) -> Result<Vec<u8>> {
-        self.shelf.peek(self.entry.at, len)
+        self.reader.peek(self.entry.at, len)
     }
 
     /// Reads a safetensors file, as [`Artifact::tensors`](crate::Artifact::tensors) makes.
@@ -86,8 +86,8 @@ impl Stored {
     /// temporary folder that goes with the last handle.
     pub fn path(&self) -> Result<PathBuf> {
         match &self.copy {
-            Some(copy) => self.shelf.path_of_copy(copy, self.entry.at),
-            None => self.shelf.path(self.entry.at),
+            Some(copy) => self.reader.path_of_copy(copy, self.entry.at),
+            None => self.reader.path(self.entry.at),
         }
     }
 }
@@ -101,14 +101,14 @@ impl fmt::Debug for Stored {
 /// The artifacts of one generation, by name. It is cheap to clone, however many there are.
 #[derive(Clone, Default)]
 pub struct Artifacts {
-    shelf: Option<Arc<Shelf>>,
+    reader: Option<Arc<ArtifactReader>>,
     table: Table,
 }
 
 impl Artifacts {
-    pub(crate) fn new(shelf: &Arc<Shelf>, table: Table) -> Self {
-        let shelf = Some(shelf.clone());
-        Self { shelf, table }
+    pub(crate) fn new(reader: &Arc<ArtifactReader>, table: Table) -> Self {
+        let reader = Some(reader.clone());
+        Self { reader, table }
     }
 
     /// The artifact of this name, if there is one.
@@ -140,9 +140,9 @@ impl Artifacts {
     }
 
     fn handle(&self, entry: &Entry) -> Option<Stored> {
-        let shelf = self.shelf.clone()?;
+        let reader = self.reader.clone()?;
         Some(Stored {
-            shelf,
+            reader,
             entry: *entry,
             copy: None,
         })

@@ -79,7 +79,7 @@ pub(super) fn start(
         done: 0,
         carried: Artifacts::default(),
     };
-    let checkpoint = Checkpoint::open_in(config, machine.process().env())?;
+    let checkpoint = Checkpoint::open_in(config.watch(false), machine.process().env())?;
     let looper = Looper::new(Plan::numbered("layer", STEPS)?).with(checkpoint);
     let run = looper.start(&mut subject)?;
     Ok((subject, run))

@@ -3,19 +3,19 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use super::head::{Head, Held};
+use super::head::{Head, MirroredGeneration};
 use crate::store::{Current, Listed, Rewound};
 
 pub(crate) struct Choices {
     /// Best first. The mirror wins a tie, unless it has missed a rewind.
-    pub(crate) candidates: Vec<Held>,
+    pub(crate) candidates: Vec<Listed>,
     /// The root as it is.
     before: Current,
     /// Its timeline, its rewinds and its agreements together with the mirror's, and those of its
     /// generations that no rewind there has taken back.
     merged: Current,
     /// The mirror's generations that no rewind of the root has taken back, and the others.
-    mirrored: Vec<Held>,
+    mirrored: Vec<MirroredGeneration>,
     taken_back: Vec<u64>,
 }
 
@@ -26,30 +26,31 @@ fn cut(rewinds: &[Rewound], timeline: u64) -> Option<u64> {
 }
 
 impl Choices {
-    /// `local` are the generations of `root`. With no mirror, `head` is empty.
-    pub(super) fn new(root: &Current, mut local: Vec<Held>, head: &Head) -> Self {
+    /// With no mirror, `head` is empty.
+    pub(super) fn new(root: &Current, head: &Head) -> Self {
         let (of_root, of_mirror) = (
             cut(&head.rewinds, root.timeline),
             cut(&root.rewinds, head.timeline),
         );
-        let stays =
-            |cut: Option<u64>| move |held: &Held| cut.is_none_or(|to| held.listed.cursor <= to);
-        local.retain(stays(of_root));
+        let stays = |cut: Option<u64>, listed: Listed| cut.is_none_or(|to| listed.cursor <= to);
+        let mut local = root.generations.clone();
+        local.retain(|listed| stays(of_root, *listed));
         let (mirrored, gone): (Vec<_>, Vec<_>) =
-            head.generations.iter().cloned().partition(stays(of_mirror));
+            (head.generations.iter().cloned()).partition(|entry| stays(of_mirror, entry.listed));
 
+        let there: Vec<_> = mirrored.iter().map(|entry| entry.listed).collect();
         let mut candidates = match of_mirror {
-            Some(_) => [&local[..], &mirrored].concat(),
-            None => [&mirrored[..], &local].concat(),
+            Some(_) => [&local[..], &there].concat(),
+            None => [&there[..], &local].concat(),
         };
-        candidates.sort_by_key(|held| Reverse(held.listed.cursor));
-        candidates.dedup_by_key(|held| held.listed);
+        candidates.sort_by_key(|listed| Reverse(listed.cursor));
+        candidates.dedup();
         let rewinds = BTreeSet::from_iter(root.rewinds.iter().chain(&head.rewinds).copied());
         let merged = Current {
             version: root.version.max(head.version),
             timeline: root.timeline.max(head.timeline),
             rewinds: rewinds.into_iter().collect(),
-            generations: local.iter().map(|held| held.listed).collect(),
+            generations: local,
             agreed: (if root.agreed.is_empty() {
                 &head.agreed
             } else {
@@ -63,13 +64,13 @@ impl Choices {
             before: root.clone(),
             merged,
             mirrored,
-            taken_back: gone.iter().map(|held| held.listed.cursor).collect(),
+            taken_back: gone.iter().map(|entry| entry.listed.cursor).collect(),
         }
     }
 
     /// Whether the best candidate is other than the root's newest generation.
     pub(crate) fn mirror_leads(&self) -> bool {
-        self.candidates.first().map(|held| &held.listed) != self.before.generations.first()
+        self.candidates.first() != self.before.generations.first()
     }
 
     /// Whether the root or the mirror records a generation that all ranks held.
@@ -106,8 +107,8 @@ impl Choices {
     /// Makes a head go on from `chosen`, without the generations that were passed over or taken
     /// back.
     pub(super) fn settle(&self, head: &mut Head, chosen: Option<Listed>) {
-        let stays = |held: &&Held| {
-            chosen.is_some_and(|c| held.listed == c || held.listed.cursor < c.cursor)
+        let stays = |entry: &&MirroredGeneration| {
+            chosen.is_some_and(|c| entry.listed == c || entry.listed.cursor < c.cursor)
         };
         head.generations = self.mirrored.iter().filter(stays).cloned().collect();
         (head.timeline, head.rewinds) = (self.merged.timeline, self.merged.rewinds.clone());

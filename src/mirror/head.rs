@@ -19,7 +19,7 @@ pub(super) struct Head {
     pub(super) timeline: u64,
     pub(super) rewinds: Vec<Rewound>,
     /// Newest first.
-    pub(super) generations: Vec<Held>,
+    pub(super) generations: Vec<MirroredGeneration>,
     /// Cursors that the mirrors of all ranks were known to hold. They stay.
     pub(super) agreed: Vec<u64>,
     /// That of the last run, for a push to keep to.
@@ -35,13 +35,13 @@ pub(super) struct Head {
 
 /// A generation, with enough of its manifest to choose among several.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Held {
+pub(crate) struct MirroredGeneration {
     #[serde(flatten)]
     pub(crate) listed: Listed,
     pub(crate) attempt: String,
 }
 
-impl Held {
+impl MirroredGeneration {
     pub(super) fn new(listed: Listed, manifest: &Manifest) -> Self {
         Self {
             listed,

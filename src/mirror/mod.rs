@@ -22,11 +22,9 @@ mod write;
 pub(crate) mod memory;
 
 pub(crate) use address::Address;
-#[cfg(any(test, fuzzing))]
-pub(crate) use bucket::Bucket;
 pub(crate) use choices::Choices;
 pub(crate) use connection::Store;
-pub(crate) use head::Held;
+pub(crate) use head::MirroredGeneration;
 pub(crate) use patience::Patience;
 pub(crate) use recover::Recovery;
 pub(crate) use remote::Mirror;

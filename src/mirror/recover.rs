@@ -4,20 +4,23 @@
 //! damaged is fetched, and the generation is verified again.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 
 use super::choices::Choices;
-use super::head::{Head, Held};
+use super::head::Head;
 use super::remote::Mirror;
 use super::transfer;
-use crate::store::split_damage;
-use crate::store::{Accept, Current, Digest, Listed, Loader, Manifest, Root, Whole, Writer};
+use crate::events::Event;
+use crate::store::{
+    Accept, Digest, Label, LeasedRoot, Listed, Loaded, Manifest, Root, Verified, Verifier, load,
+    split_damage,
+};
 use crate::{Damage, Result};
 
-/// A writer that has not begun, and its mirror if it has one.
+/// A leased root that has no writer yet, and its mirror if it has one.
 pub(crate) struct Recovery<'a> {
-    writer: &'a Writer,
-    loader: Loader<'a>,
-    local: Current,
+    leased: &'a LeasedRoot,
+    verifier: Verifier<'a>,
     mirror: Option<&'a mut Mirror>,
     /// The objects that were taken from the mirror, and their bytes.
     pub(crate) fetched: (usize, u64),
@@ -25,11 +28,10 @@ pub(crate) struct Recovery<'a> {
 }
 
 impl<'a> Recovery<'a> {
-    pub(crate) fn new(writer: &'a Writer, mirror: Option<&'a mut Mirror>) -> Self {
+    pub(crate) fn new(leased: &'a LeasedRoot, mirror: Option<&'a mut Mirror>) -> Self {
         Self {
-            loader: writer.loader(),
-            local: writer.listing(),
-            writer,
+            verifier: leased.verifier(),
+            leased,
             mirror,
             fetched: (0, 0),
             tried: BTreeSet::new(),
@@ -37,17 +39,24 @@ impl<'a> Recovery<'a> {
     }
 
     pub(crate) fn root(&self) -> &Root {
-        self.writer.root()
+        &self.leased.root
     }
 
     pub(crate) fn mirror(&self) -> Option<&Mirror> {
         self.mirror.as_deref()
     }
 
+    /// The mirror's address, for messages.
+    pub(crate) fn place(&self) -> PathBuf {
+        (self.mirror().map(|mirror| mirror.address().as_path())).unwrap_or_default()
+    }
+
     /// The manifest and the job of the root's newest generation in which they are whole.
     pub(crate) fn local_job(&self) -> Result<Option<(Manifest, Vec<u8>)>> {
-        for listed in &self.local.generations {
-            if let Ok((manifest, job)) = split_damage(self.loader.label(*listed))? {
+        for listed in &self.leased.found.generations {
+            if let Ok(Label { manifest, job }) =
+                split_damage(self.verifier.metadata.label(*listed))?
+            {
                 return Ok(Some((manifest, job.to_vec())));
             }
         }
@@ -61,38 +70,47 @@ impl<'a> Recovery<'a> {
 
     /// Holds the mirror still, after [`Recovery::look`]. It fences nobody yet.
     pub(crate) fn reserve(&mut self, check: Accept) -> Result<()> {
-        let token = self.writer.workspace().token();
+        let token = self.leased.workspace().token();
         (self.mirror.as_mut()).map_or(Ok(()), |mirror| mirror.reserve(token, check))
     }
 
-    /// By the mirror as it was last read.
-    pub(crate) fn choices(&self) -> Result<Choices> {
+    /// The generations to choose from, by the mirror as it was last read.
+    pub(crate) fn choices(&self) -> Choices {
         let none = Head::default();
         let head = self.mirror().map_or(&none, |mirror| &mirror.head);
-        let mut local = Vec::new();
-        for &listed in &self.local.generations {
-            let known = head.generations.iter().find(|held| held.listed == listed);
-            local.push(match (known, split_damage(self.loader.manifest(listed))?) {
-                (Some(held), _) => held.clone(),
-                (None, Ok(manifest)) => Held::new(listed, &manifest),
-                // Verifying it will say what is wrong.
-                (None, Err(_)) => Held {
-                    listed,
-                    attempt: String::new(),
-                },
-            });
+        Choices::new(&self.leased.found, head)
+    }
+
+    /// The attempt that committed a generation. It is empty if the manifest is damaged.
+    pub(crate) fn attempt_of(&self, listed: Listed) -> Result<String> {
+        let mut mirrored = self.mirror().into_iter().flat_map(Mirror::generations);
+        if let Some(known) = mirrored.find(|known| known.listed == listed) {
+            return Ok(known.attempt.clone());
         }
-        Ok(Choices::new(&self.local, local, head))
+        let manifest = split_damage(self.verifier.metadata.manifest(listed))?;
+        Ok(manifest.map_or(String::new(), |manifest| manifest.attempt))
     }
 
     /// Verifies a generation, and fetches what it lacks. The inner error is damage that is left.
-    pub(crate) fn verify(
+    pub(crate) fn verify(&mut self, listed: Listed) -> Result<Result<Verified, Vec<Damage>>> {
+        self.heal(|verifier| verifier.verify(listed))
+    }
+
+    /// Loads a generation, and fetches what it lacks. The inner error is damage that is left.
+    pub(crate) fn load(
         &mut self,
         listed: Listed,
         accept: Accept,
-    ) -> Result<Result<Whole, Vec<Damage>>> {
+    ) -> Result<Result<Loaded, Vec<Damage>>> {
+        self.heal(|verifier| load(verifier, listed, accept))
+    }
+
+    fn heal<T>(
+        &mut self,
+        mut read: impl FnMut(&mut Verifier) -> Result<T>,
+    ) -> Result<Result<T, Vec<Damage>>> {
         loop {
-            let mut damage = match split_damage(self.loader.whole(listed, accept))? {
+            let mut damage = match split_damage(read(&mut self.verifier))? {
                 Ok(whole) => return Ok(Ok(whole)),
                 Err(damage) => damage,
             };
@@ -107,6 +125,35 @@ impl<'a> Recovery<'a> {
         }
     }
 
+    /// The event that says what was fetched for a resume from `chosen`, if anything was.
+    pub(crate) fn fetched_event(&self, chosen: Option<Listed>) -> Option<Event> {
+        let (objects @ 1.., bytes) = self.fetched else {
+            return None;
+        };
+        let healed = chosen.is_some_and(|chosen| self.leased.found.generations.contains(&chosen));
+        let why = if healed {
+            ", in place of damaged ones"
+        } else {
+            ""
+        };
+        let what = if objects == 1 { "object" } else { "objects" };
+        let message = format!(
+            "fetched {objects} {what} from {}{why}",
+            self.place().display()
+        );
+        let event = Event::new(
+            "checkpoint_fetched",
+            chosen.map_or(0, |c| c.cursor),
+            message,
+        );
+        Some(
+            event
+                .with("objects", objects)
+                .with("bytes", bytes)
+                .warn_if(healed),
+        )
+    }
+
     /// Returns whether anything was fetched.
     fn fetch(&mut self, damage: &[Damage]) -> Result<bool> {
         let Some(mirror) = &mut self.mirror else {
@@ -119,7 +166,7 @@ impl<'a> Recovery<'a> {
             .filter(|d| self.tried.insert(*d));
         let rows = untried.filter_map(|digest| mirror.table.get(&digest));
         let mut rows: Vec<_> = rows.copied().collect();
-        let lost = transfer::download(&mirror.store, self.writer.workspace(), &rows)?;
+        let lost = transfer::download(&mirror.store, self.leased.workspace(), &rows)?;
         if !lost.is_empty() {
             mirror.check_reservation()?;
         }
@@ -143,11 +190,6 @@ impl<'a> Recovery<'a> {
         self.look(check)?;
         self.tried.clear();
         Ok(version(self) != before)
-    }
-
-    /// Fails with all that is wrong with these generations, if anything is.
-    pub(crate) fn refuse_damage(&self, passed_over: &[(u64, Vec<Damage>)]) -> Result<()> {
-        self.loader.refuse_damage(passed_over)
     }
 
     /// Makes the mirror's next head go on from `chosen`, without the generations that were passed

@@ -9,7 +9,7 @@ use bytes::Bytes;
 use super::address::Address;
 use super::bucket::Version;
 use super::connection::Store;
-use super::head::{HEAD, Head, Held};
+use super::head::{HEAD, Head, MirroredGeneration};
 use super::keys::{self, Key, Table};
 use super::patience::Patience;
 use crate::store::{
@@ -125,7 +125,7 @@ impl Mirror {
     }
 
     /// Newest first.
-    pub(crate) fn generations(&self) -> &[Held] {
+    pub(crate) fn generations(&self) -> &[MirroredGeneration] {
         &self.head.generations
     }
 
@@ -172,7 +172,7 @@ impl Mirror {
     /// Fails if the mirror has generations and none says whose it is.
     fn check_job(&self, check: Accept) -> Result<()> {
         let mut damage = Vec::new();
-        for Held { listed, .. } in &self.head.generations {
+        for MirroredGeneration { listed, .. } in &self.head.generations {
             let label = self.read(listed.manifest).and_then(|bytes| {
                 let name = object_name(listed.manifest.digest);
                 let manifest = Manifest::decode(&bytes).map_err(|w| self.unreadable(&name, w))?;

@@ -136,9 +136,9 @@ pub(super) fn upload(
         let name = piece.row.key.to_string();
         let (mut object, parts) = match reading.take() {
             Some(reading) => reading,
-            None if piece.is_last() => (root.send(piece.row.object())?, None),
+            None if piece.is_last() => (Outgoing::open(root, piece.row.object())?, None),
             None => (
-                root.send(piece.row.object())?,
+                Outgoing::open(root, piece.row.object())?,
                 Some(Parts::begin(store, name.clone())?),
             ),
         };
@@ -187,7 +187,9 @@ pub(super) fn download(store: &Store, into: &Workspace, rows: &[Row]) -> Result<
     in_parallel(jobs, |(bytes, piece)| {
         (store.progress)(piece.len());
         let digest = piece.row.key.digest;
-        let mut object = writing.take().map_or_else(|| into.receive(digest), Ok)?;
+        let mut object = writing
+            .take()
+            .map_or_else(|| Incoming::create(into, digest), Ok)?;
         object.write(&bytes)?;
         match piece.is_last() {
             true => lost.extend((!object.finish()?).then_some(digest)),

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::store::Root;
+use crate::store::{Root, read_pulse};
 use crate::usage::{Reading, size};
 use crate::workers::{Board, Report};
 
@@ -57,7 +57,7 @@ impl LastSeen {
 impl Pulse {
     /// An attempt's last pulse. Its board, if that is on this machine, knows of the moments since.
     pub(crate) fn read(root: &Root, attempt: &str) -> Option<Self> {
-        let mut pulse: Self = serde_json::from_slice(&root.read_pulse(attempt)?).ok()?;
+        let mut pulse: Self = serde_json::from_slice(&read_pulse(root, attempt)?).ok()?;
         if let Ok(board) = Board::attach(attempt) {
             pulse.last_seen.update(&board.peek());
         }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::instruments::Instruments;
 use super::pulse::{LastSeen, Pulse};
 use crate::looper::Plan;
-use crate::store::Workspace;
+use crate::store::{Workspace, take_watched, write_pulse};
 use crate::workers::{Report, Watchdog};
 
 const ROUND: Duration = Duration::from_millis(250);
@@ -31,7 +31,7 @@ impl PulseWriter {
         let (sampler, mut watched, mut written) = (&self.instruments.sampler, None, None);
         let (mut beat, mut wrote, mut advanced) = (0, Instant::now(), Instant::now());
         loop {
-            if self.workspace.take_watched() {
+            if take_watched(&self.workspace) {
                 sampler.kick();
                 watched = Some(Instant::now());
             }
@@ -53,7 +53,10 @@ impl PulseWriter {
                     workers,
                     readings,
                 };
-                (self.workspace).write_pulse(&serde_json::to_vec(&pulse).unwrap_or_default());
+                write_pulse(
+                    &self.workspace,
+                    &serde_json::to_vec(&pulse).unwrap_or_default(),
+                );
                 written = Some(pulse.last_seen);
             }
             if stop.recv_timeout(ROUND) != Err(RecvTimeoutError::Timeout) {

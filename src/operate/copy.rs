@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::checkpoint::{differences, job};
 use crate::events::Event;
 use crate::mirror::{Mirror, Patience, Store};
-use crate::store::{Journal, Manifest, Root, Writer};
+use crate::store::{Journal, LeasedRoot, Manifest, Root};
 use crate::{Error, Result};
 
 /// How a push or a pull talks to its caller.
@@ -120,7 +120,7 @@ pub(super) fn same_job<'a>(
 }
 
 /// Notes in the root's journal how far the mirror is.
-pub(super) fn note(writer: &Writer, mirror: &Mirror, event: Event) {
+pub(super) fn note(leased: &LeasedRoot, mirror: &Mirror, event: Event) {
     let event = mirror.address().stamp(event, mirror.cursor());
-    Journal::new(writer.workspace().clone()).record(&event);
+    Journal::new(leased.workspace().clone()).record(&event);
 }

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::root_at;
 use crate::Result;
-use crate::store::{Amount, History};
+use crate::store::{Amount, History, Writers, collect_garbage, leftovers};
 
 /// What [`gc`] freed, or would.
 #[derive(Debug, Clone, Serialize)]
@@ -55,16 +55,16 @@ pub struct Freed {
 /// measures them.
 pub fn gc(root: impl AsRef<Path>, dry_run: bool) -> Result<Gc> {
     let root = root_at(root.as_ref())?;
-    let leftovers = || History::open_existing(root.clone())?.leftovers();
-    let before = leftovers()?;
+    let measure = || leftovers(&History::open_existing(root.clone())?);
+    let before = measure()?;
     let after = if dry_run {
         // What a live run is about to publish looks like leftovers.
-        root.writers()?
+        Writers::of(&root)?
             .live
             .map_or(Ok(None), |holder| Err(holder.busy(&root)))?
     } else {
-        root.collect_garbage()?;
-        Some(leftovers()?)
+        collect_garbage(&root)?;
+        Some(measure()?)
     };
     let freed = |before: Amount, after: Option<Amount>| Freed {
         files: before

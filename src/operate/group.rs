@@ -2,7 +2,7 @@
 
 use super::{TRIES, read_manifests};
 use crate::checkpoint::job::Notes;
-use crate::store::{History, Root};
+use crate::store::{History, Root, Writers};
 use crate::{Error, Result};
 
 /// What the ranks that are there have in common, by their manifests.
@@ -23,7 +23,7 @@ struct Listing {
 }
 
 pub(super) fn shared(ranks: &[(usize, Root)]) -> Result<Shared> {
-    let is_live = |(_, root): &(_, Root)| root.writers().is_ok_and(|w| w.live.is_some());
+    let is_live = |(_, root): &(_, Root)| Writers::of(root).is_ok_and(|w| w.live.is_some());
     shared_while(ranks, || ranks.iter().any(is_live))
 }
 

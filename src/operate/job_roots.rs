@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::path::Path;
 
 use super::root_at;
-use crate::store::{Holder, Patience, Root, Writers};
+use crate::store::{Holder, Root, Sighting, SignOfLife, Writers, member_roots};
 use crate::sys::host::Liveness;
 use crate::{Digest, Result};
 
@@ -29,7 +29,7 @@ pub(super) fn enclosing(root: &Root) -> Option<Root> {
 
 /// Every root that has a writer of its own.
 pub(super) fn members(root: &Root) -> Result<Vec<Root>> {
-    let members: Result<Vec<_>> = jobs(root).iter().map(Root::members).collect();
+    let members: Result<Vec<_>> = jobs(root).iter().map(member_roots).collect();
     Ok(members?.concat())
 }
 
@@ -43,9 +43,9 @@ pub(super) fn writers(root: &Root) -> Result<Writers> {
     let mut all = Writers::default();
     let members = members(root)?;
     // All are sighted first, so that they share one wait.
-    let sightings: Result<Vec<_>> = members.iter().map(Root::sight_writers).collect();
+    let sightings: Result<Vec<_>> = members.iter().map(Sighting::of).collect();
     for (member, mut sighting) in members.iter().zip(sightings?) {
-        sighting.confirm(member, Patience::Lease)?;
+        sighting.confirm(member, SignOfLife::Lease)?;
         let Writers { live, died } = sighting.writers();
         all.died |= died;
         // One on this machine, if there is any: the others are not ours to signal.

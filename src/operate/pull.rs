@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
-use bytes::Bytes;
-
 use super::copy::{Copied, CopyOptions, note, same_job};
 use super::root_at;
 use crate::events::{self, Event};
 use crate::mirror::{Choices, Mirror, Recovery, Store};
-use crate::store::{Accept, Generation, Listed, Root, Writer};
+use crate::store::{
+    Accept, LeasedRoot, Listed, Root, Verified, member_root, refuse_damage, republish,
+};
 use crate::{Error, Result};
 
 /// How often a pull starts again because the mirror's writer has moved on.
@@ -45,7 +45,7 @@ pub(crate) fn pull_from(
     }
     let (mut pulled, mut ranks) = (Vec::new(), Vec::new());
     for (rank, mirror) in mirrors {
-        let Some(one) = pull_one(&root.member(rank)?, mirror, &mut options)? else {
+        let Some(one) = pull_one(&member_root(root, rank)?, mirror, &mut options)? else {
             return Ok(None);
         };
         pulled.push(one);
@@ -59,17 +59,16 @@ fn pull_one(
     mut mirror: Mirror,
     options: &mut CopyOptions,
 ) -> Result<Option<(u64, u64)>> {
-    let mut writer = Writer::for_operator(root)?;
-    let own = Recovery::new(&writer, None).local_job()?;
+    let leased = LeasedRoot::open(&root.path, root.env())?;
+    let own = Recovery::new(&leased, None).local_job()?;
     let check = &mut same_job(root, own, &mirror);
-    let mut recovery = Recovery::new(&writer, Some(&mut mirror));
+    let mut recovery = Recovery::new(&leased, Some(&mut mirror));
     recovery.look(check)?;
 
     let (mut tries, mut confirmed) = (0, Vec::new());
     let (choices, head, older) = loop {
-        let choices = recovery.choices()?;
-        let all: Vec<_> = choices.candidates.iter().map(|held| held.listed).collect();
-        let lost = choices.lost_here(&choices.listing(&all));
+        let choices = recovery.choices();
+        let lost = choices.lost_here(&choices.listing(&choices.candidates));
         if !lost.iter().all(|cursor| confirmed.contains(cursor)) && !options.allows(&lost) {
             return Ok(None);
         }
@@ -80,21 +79,18 @@ fn pull_one(
         }
     };
     let (cursor, bytes) = (head.listed.cursor, recovery.fetched.1);
-    writer.adopt(
-        choices.listing(&[&[head.listed], &older[..]].concat()),
-        Some(head),
-    );
+    let mut listing = choices.listing(&[&[head.listed], &older[..]].concat());
     // Ranks upload only what they have agreed on.
     if mirror.cursor() == Some(cursor) && !mirror.agreed().is_empty() {
-        writer.agree_on_head();
+        listing.agree_on(cursor);
     }
-    writer.begin(Bytes::new())?;
+    republish(&leased, listing, &head)?;
     let event = Event::new(
         "checkpoint_mirror_pulled",
         cursor,
         format!("pulled from {}", mirror.address()),
     );
-    note(&writer, &mirror, event.with("bytes", bytes));
+    note(&leased, &mirror, event.with("bytes", bytes));
     Ok(Some((cursor, bytes)))
 }
 
@@ -104,11 +100,11 @@ fn fetch(
     choices: &Choices,
     check: Accept,
     may_start_again: bool,
-) -> Result<Option<(Generation, Vec<Listed>)>> {
+) -> Result<Option<(Verified, Vec<Listed>)>> {
     let (mut head, mut older, mut passed_over) = (None, Vec::new(), Vec::new());
-    for listed in choices.candidates.iter().map(|held| held.listed) {
-        match recovery.verify(listed, &mut |_, _| Ok(()))? {
-            Ok(whole) if head.is_none() => head = Some(whole.generation),
+    for &listed in &choices.candidates {
+        match recovery.verify(listed)? {
+            Ok(verified) if head.is_none() => head = Some(verified),
             Ok(_) => older.push(listed),
             // What looks like damage may be a writer deleting what it has since replaced.
             Err(_) if may_start_again && recovery.look_again(check)? => {
@@ -120,7 +116,7 @@ fn fetch(
         }
     }
     let Some(head) = head else {
-        recovery.refuse_damage(&passed_over)?;
+        refuse_damage(recovery.root(), &passed_over)?;
         return Err(Error::not_found("the mirror was emptied while it was read"));
     };
     for (cursor, damage) in passed_over {

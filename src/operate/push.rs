@@ -2,13 +2,11 @@
 
 use std::path::Path;
 
-use bytes::Bytes;
-
 use super::copy::{Copied, CopyOptions, note, same_job};
 use super::root_at;
 use crate::events::Event;
 use crate::mirror::{Choices, Mirror, Recovery, Store};
-use crate::store::{Found, History, Root, Writer};
+use crate::store::{History, LeasedRoot, Root, outline, rank_roots, republish};
 use crate::{Error, Result};
 
 /// Verifies a root, and uploads what the mirror at `url` lacks of its generations. For a group it
@@ -26,7 +24,7 @@ pub(crate) fn push_to(
     store: &Store,
     mut options: CopyOptions,
 ) -> Result<Option<Copied>> {
-    let ranks = root.ranks()?;
+    let ranks = rank_roots(root)?;
     let mut roots: Vec<_> = ranks
         .iter()
         .map(|(rank, root)| (Some(*rank), root))
@@ -46,34 +44,30 @@ fn push_one(
     options: &mut CopyOptions,
 ) -> Result<Option<(u64, u64)>> {
     History::open_existing(root.clone())?;
-    let mut writer = Writer::for_upkeep(root)?;
+    let leased = LeasedRoot::open_unless_locked(root)?;
     let mut mirror = Mirror::open_for(store, rank)?;
     let nothing = || Error::not_found(format!("{} holds no checkpoint yet", root.path.display()));
-    let Found { whole, passed_over } = writer.resume(&mut |_, _| Ok(()))?.ok_or_else(nothing)?;
-    // The mirror may have the only whole copy of what is damaged here.
-    writer.loader().refuse_damage(&passed_over)?;
-    writer.begin(Bytes::new())?;
+    let (local, mut verifier) = (&leased.found, leased.verifier());
+    // Never an older one: the mirror may have the only whole copy of what is damaged here.
+    let newest = *local.generations.first().ok_or_else(nothing)?;
+    let head = leased.explain(verifier.verify(newest))?;
+    republish(&leased, local.clone(), &head)?;
 
-    let (head, local) = (whole.generation, writer.listing());
-    let mut check = same_job(
-        root,
-        Some((head.manifest.clone(), whole.job.to_vec())),
-        &mirror,
-    );
+    let mut check = same_job(root, Recovery::new(&leased, None).local_job()?, &mirror);
     mirror.look(&mut check)?;
     mirror.sweep()?;
-    let choices = choices_unless_ahead(&Recovery::new(&writer, Some(&mut mirror)))?;
+    let choices = choices_unless_ahead(&Recovery::new(&leased, Some(&mut mirror)))?;
     if !options.allows(choices.lost_there()) {
         return Ok(None);
     }
     let has_all = local
         .generations
         .iter()
-        .all(|l| root.outline(*l).is_ok_and(|g| mirror.has(&g)));
+        .all(|l| outline(root, *l).is_ok_and(|g| mirror.has(&g)));
     let (cursor, mut bytes) = (head.listed.cursor, 0);
     if !has_all || mirror.cursor() != Some(cursor) || mirror.timeline() < local.timeline {
         mirror.probe()?;
-        let mut recovery = Recovery::new(&writer, Some(&mut mirror));
+        let mut recovery = Recovery::new(&leased, Some(&mut mirror));
         recovery.reserve(&mut check)?;
         let choices = choices_unless_ahead(&recovery)?;
         recovery.settle(&choices, Some(head.listed));
@@ -90,7 +84,7 @@ fn push_one(
         mirror.agree(agreed);
         let cursors: Vec<_> = local.generations.iter().map(|l| l.cursor).collect();
         for &listed in &local.generations {
-            let generation = root.outline(listed)?;
+            let generation = outline(root, listed)?;
             if listed == head.listed || !mirror.has(&generation) {
                 bytes += mirror.add(root, &generation, &cursors)?;
             }
@@ -101,12 +95,12 @@ fn push_one(
         cursor,
         format!("pushed {cursor} to {}", mirror.address()),
     );
-    note(&writer, &mirror, event.with("bytes_uploaded", bytes));
+    note(&leased, &mirror, event.with("bytes_uploaded", bytes));
     Ok(Some((cursor, bytes)))
 }
 
 fn choices_unless_ahead(recovery: &Recovery) -> Result<Choices> {
-    let choices = recovery.choices()?;
+    let choices = recovery.choices();
     match recovery.mirror().filter(|_| choices.mirror_leads()) {
         None => Ok(choices),
         Some(mirror) => Err(Error::invalid(format!(

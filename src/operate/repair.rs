@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::root_at;
 use crate::checkpoint::job::Notes;
 use crate::events::Event;
-use crate::store::{Journal, Writer};
+use crate::store::{Journal, LeasedRoot, find_candidates, prepare_repair};
 use crate::{Damage, Digest, Error, Result};
 
 /// A generation that [`repair`] found.
@@ -47,8 +47,8 @@ pub fn repair(
     pick: impl FnOnce(&Repair) -> Option<usize>,
 ) -> Result<Repair> {
     let root = root_at(root.as_ref())?;
-    let mut writer = Writer::for_repair(&root)?;
-    let all = writer.candidates()?.into_iter();
+    let leased = LeasedRoot::open_damaged(&root)?;
+    let all = find_candidates(&leased)?.into_iter();
     let (found, damaged): (Vec<_>, Vec<_>) = all.partition(|c| c.damage.is_empty());
     if found.is_empty() {
         let nothing = format!(
@@ -76,11 +76,10 @@ pub fn repair(
     };
     let absent = || Error::invalid(format!("there is no candidate at position {picked}"));
     let published = repair.candidates.get(picked).cloned().ok_or_else(absent)?;
-    writer.prepare_repair(&found, picked)?;
-    writer.publish_as_head()?;
+    prepare_repair(&leased, &found, picked)?.publish(&leased)?;
     let message = format!("repaired CURRENT, with {} as the head", published.cursor);
     let event = Event::new("checkpoint_repaired", published.cursor as u64, message);
-    Journal::new(writer.workspace().clone()).record(&event);
+    Journal::new(leased.workspace().clone()).record(&event);
     Ok(Repair {
         published: Some(published),
         ..repair

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::root_at;
 use crate::Result;
 use crate::events::Event;
-use crate::store::{History, Journal, Writer};
+use crate::store::{History, Journal, LeasedRoot, NewHead};
 
 /// A rewind, before or after it is made.
 #[derive(Debug, Clone, Serialize)]
@@ -32,10 +32,11 @@ pub fn rewind(
 ) -> Result<Option<Rewind>> {
     let root = root_at(root.as_ref())?;
     History::open_existing(root.clone())?;
-    let mut writer = Writer::for_operator(&root)?;
+    let leased = LeasedRoot::open(&root.path, root.env())?;
     // Read under the lease, and only to refuse a cursor that is not retained.
     History::open_existing(root)?.listed(to as u64)?;
-    let dropped: Vec<_> = writer
+    let dropped: Vec<_> = leased
+        .found
         .cursors()
         .map(|c| c as usize)
         .take_while(|c| *c > to)
@@ -48,13 +49,13 @@ pub fn rewind(
     if rewind.dropped.is_empty() {
         return Ok(Some(rewind));
     }
-    writer.prepare_rewind(to as u64)?;
+    let head = NewHead::by_rewind(&leased, to as u64)?;
     if !confirm(&rewind) {
         return Ok(None);
     }
-    writer.publish_as_head()?;
+    head.publish(&leased)?;
     let message = format!("rewound from {} to {to}", rewind.from);
     let event = Event::new("checkpoint_rewound", to as u64, message).with("from", rewind.from);
-    Journal::new(writer.workspace().clone()).record(&event);
+    Journal::new(leased.workspace().clone()).record(&event);
     Ok(Some(rewind))
 }

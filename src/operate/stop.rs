@@ -8,7 +8,7 @@ use super::status::Holder;
 use super::supervise::survey::Survey;
 use super::supervisor_records::Supervisor;
 use super::{job_roots, root_at};
-use crate::store::History;
+use crate::store::{History, Writers, member_roots};
 use crate::{Error, Result};
 
 const POLL: Duration = Duration::from_millis(100);
@@ -45,7 +45,7 @@ fn ask(root: &Path, wait: Option<Duration>) -> Result<Holder> {
     }
     let (members, mut live) = (job_roots::members(root)?, Vec::new());
     for member in &members {
-        live.extend(member.writers()?.live.map(|holder| (member, holder)));
+        live.extend(Writers::of(member)?.live.map(|holder| (member, holder)));
     }
     let asked = match (live.first(), supervisors.first()) {
         // One rank tells the others.
@@ -56,7 +56,8 @@ fn ask(root: &Path, wait: Option<Duration>) -> Result<Holder> {
         },
         _ => {
             // Only now: a damaged `CURRENT` is no reason to let a run go on.
-            (root.members()?.into_iter()).try_for_each(|m| History::open_existing(m).map(drop))?;
+            (member_roots(root)?.into_iter())
+                .try_for_each(|m| History::open_existing(m).map(drop))?;
             let root = root.path.display();
             return Err(Error::not_found(format!("no run is live in {root}")));
         }
@@ -67,7 +68,7 @@ fn ask(root: &Path, wait: Option<Duration>) -> Result<Holder> {
     }
     let is_running = || -> Result<bool> {
         for (member, holder) in &live {
-            if (member.writers()?.live).is_some_and(|live| live.is_same(holder)) {
+            if (Writers::of(member)?.live).is_some_and(|live| live.is_same(holder)) {
                 return Ok(true);
             }
         }

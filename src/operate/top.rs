@@ -8,6 +8,7 @@ use super::log::{self, JOURNAL_BYTES, LoggedEvent};
 use super::root_at;
 use super::status::{State, Status, pulse, status};
 use crate::Result;
+use crate::store::{rank_roots, say_watched};
 use crate::usage::Reading;
 use crate::workers::Report;
 
@@ -39,12 +40,12 @@ pub struct Top {
 pub fn top(root: impl AsRef<Path>) -> Result<Top> {
     let mut root = root_at(root.as_ref())?;
     let status = status(&root.path)?;
-    if let Some((_, first)) = root.ranks()?.into_iter().next() {
+    if let Some((_, first)) = rank_roots(&root)?.into_iter().next() {
         root = first;
     }
     let is_live = status.state == State::Running;
     if is_live {
-        (root.attempts()?.iter()).for_each(|attempt| root.say_watched(attempt));
+        (root.attempts()?.iter()).for_each(|attempt| say_watched(&root, attempt));
     }
     let pulse = pulse(&root)?.filter(|_| is_live).unwrap_or_default();
     let events = log::events(&root, JOURNAL_BYTES)?.into_iter().rev();

@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::group::{self, Shared};
 use super::root_at;
 use crate::checkpoint::{job, name_steps};
-use crate::store::{History, Root, rank_name};
+use crate::store::{History, Root, audit, rank_name, rank_roots};
 use crate::{Damage, Error, Result};
 
 /// What [`verify`] found.
@@ -47,7 +47,7 @@ pub struct DamageFound {
 /// those threads, with the bytes done and their total. Damage is reported, not an error.
 pub fn verify(root: impl AsRef<Path>, progress: impl Fn(u64, u64) + Sync) -> Result<Verification> {
     let root = root_at(root.as_ref())?;
-    match &root.ranks()?[..] {
+    match &rank_roots(&root)?[..] {
         [] => verify_root(root, &progress),
         ranks => verify_group(ranks, &progress),
     }
@@ -106,7 +106,7 @@ fn verify_root(root: Root, progress: &(impl Fn(u64, u64) + Sync)) -> Result<Veri
         .into_iter()
         .rev()
         .find_map(|c| job::read_at(&history, c).ok());
-    let audit = history.audit(progress)?;
+    let audit = audit(&history, progress)?;
 
     let (mut whole, mut found) = (Vec::new(), IndexMap::new());
     for (cursor, mut damage) in audit.generations {

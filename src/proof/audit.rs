@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::script::{STEPS, Script};
 use super::{Outcome, ROOT, in_root};
 use crate::state::codec;
-use crate::store::{History, Root};
+use crate::store::{History, Loaded, Root, Verifier};
 use crate::sys::sim::Machine;
 use crate::{Digest, Error};
 
@@ -65,12 +65,18 @@ pub(super) fn history(machine: &Machine) -> crate::Result<History> {
     History::open(Root::new(ROOT.as_ref(), machine.process().env())?)
 }
 
+fn load_at(history: &History, cursor: u64) -> crate::Result<Loaded> {
+    let pool = crate::store::hashing::pool(0)?;
+    let mut verifier = Verifier::new(history.root(), &pool, crate::store::parsers::Fsync::No);
+    crate::store::load(&mut verifier, history.listed(cursor)?, &mut |_, _| Ok(()))
+}
+
 /// Verifies every listed generation, since each is one that a fallback may need.
 pub(super) fn audit(script: &Script, machine: &Machine) -> Outcome<Holdings> {
     let history = history(machine).map_err(|error| format!("the root is refused: {error}"))?;
     let mut holdings = Holdings::default();
     for cursor in history.cursors().into_iter().map(|cursor| cursor as usize) {
-        let mut whole = match history.whole(cursor as u64) {
+        let mut whole = match load_at(&history, cursor as u64) {
             Ok(whole) => whole,
             Err(error @ Error::Corrupt { .. }) => {
                 holdings.damaged.push((cursor, error.to_string()));
@@ -83,7 +89,7 @@ pub(super) fn audit(script: &Script, machine: &Machine) -> Outcome<Holdings> {
         let table = whole.generation.table.iter();
         let found: BTreeMap<_, _> = table.map(|(n, e)| (&**n, e.at.content.digest)).collect();
         let expected = artifacts.iter().map(|(n, bytes)| (*n, Digest::of(bytes)));
-        if codec::decode(whole.body(), parts)? != *state || !expected.eq(found) {
+        if codec::decode(whole.continuation.body(), parts)? != *state || !expected.eq(found) {
             return Err(format!("generation {cursor} holds wrong bytes"));
         }
         holdings.whole.push(cursor);

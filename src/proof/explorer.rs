@@ -15,9 +15,9 @@ use crate::sys::sync::lock;
 
 /// The crash states of one script. Clones share them.
 #[derive(Clone)]
-pub(super) struct Explorer(Arc<Mutex<Findings>>);
+pub(super) struct Explorer(Arc<Mutex<ObjectHealth>>);
 
-struct Findings {
+struct ObjectHealth {
     rng: Rng,
     /// Seeded losses are drawn at each point until so many in a row gave a known state.
     patience: usize,
@@ -31,7 +31,7 @@ struct Findings {
 
 impl Explorer {
     pub(super) fn new(seed: u64, patience: usize) -> Self {
-        Self(Arc::new(Mutex::new(Findings {
+        Self(Arc::new(Mutex::new(ObjectHealth {
             rng: Rng::with_seed(seed),
             patience,
             signer: Signer::default(),
@@ -132,7 +132,7 @@ impl Explorer {
     }
 }
 
-impl Findings {
+impl ObjectHealth {
     fn draw(&mut self, trial: &Trial) -> bool {
         let loss = Loss::Seeded(self.rng.u64(..));
         self.check(trial, loss)

@@ -62,7 +62,7 @@ impl Trial {
 
     /// Opens and resumes the root. The adapter refuses any bytes but the script's.
     pub(super) fn start(&self, process: &SimProcess) -> Result<Attempt> {
-        let checkpoint = Checkpoint::open_in(self.script.config(), process.env())?;
+        let checkpoint = Checkpoint::open_in(self.script.config().watch(false), process.env())?;
         (lock(&self.told).handles).insert(process.pid, checkpoint.handle());
         let mut job = Job {
             trial: self.clone(),

@@ -9,7 +9,7 @@ use super::script::{STEPS, Script};
 use super::trial::Trial;
 use super::{Outcome, ROOT, report, states_wanted};
 use crate::Error;
-use crate::store::{History, Root, read_newest};
+use crate::store::{History, Root, load_newest};
 use crate::sys::sim::{Caches, Call, Fault, Locks, Op, SimProcess, interleave};
 use crate::test_support::assert_says;
 
@@ -109,12 +109,12 @@ fn reader_on_another_host_finds_no_damage_in_a_live_root() {
                 return trial.start(process)?.finish();
             }
             for _ in 0..200 {
-                let audit = History::open(root_of(process))?.audit(&|_, _| ())?;
+                let audit = crate::store::audit(&History::open(root_of(process))?, &|_, _| ())?;
                 let damage = audit.generations.iter().flat_map(|(_, damage)| damage);
                 assert_eq!(damage.count(), 0, "seed {seed}: {:?}", audit.generations);
                 let durable = trial.promise().acknowledged as u64;
-                let found = read_newest(&root_of(process))?;
-                let cursor = found.map_or(0, |found| found.whole.generation.listed.cursor);
+                let found = load_newest(&root_of(process))?;
+                let cursor = found.map_or(0, |found| found.loaded.generation.listed.cursor);
                 assert!(cursor >= durable, "seed {seed}: {cursor} of {durable}");
                 if cursor == STEPS as u64 {
                     break;

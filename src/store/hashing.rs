@@ -8,18 +8,18 @@ use blake3::hazmat::{
 };
 
 use super::format::digest::{Digest, ObjectRef};
+use crate::Result;
 use crate::error::{AbortCheck, IoContext};
 use crate::limits::UNINTERRUPTED_BYTES;
 use crate::sys::buffer::{Buffer, HUGE_PAGE};
 use crate::sys::disk::FileReader;
 use crate::sys::pool::Pool;
-use crate::{Error, Result};
 
 /// Below this, handing bytes to other threads costs more than it saves.
 const PARALLEL_BYTES: usize = 128 << 10;
 
 /// How much of a file is held at once: enough to share out, and little enough to stay in cache.
-pub(crate) const CHUNK_BYTES: u64 = 256 << 10;
+pub(super) const CHUNK_BYTES: u64 = 256 << 10;
 /// How much is held while a file is copied: aligned memory, for fewer and larger writes.
 const COPY_BYTES: u64 = HUGE_PAGE as u64;
 
@@ -58,7 +58,7 @@ pub(crate) fn stream(
 }
 
 /// Passes the first `len` bytes of a file to `each`, a chunk at a time.
-pub(crate) fn read_chunks(
+pub(super) fn read_chunks(
     file: &dyn FileReader,
     path: &Path,
     len: u64,
@@ -177,7 +177,7 @@ mod tests {
         let looks = std::sync::atomic::AtomicUsize::new(0);
         let abort = || match looks.fetch_add(1, std::sync::atomic::Ordering::SeqCst) {
             0..2 => Ok(()),
-            _ => Err(Error::aborted("hash")),
+            _ => Err(crate::Error::aborted("hash")),
         };
         let error = digest(&[vec![0; 3 * UNINTERRUPTED_BYTES]], &abort).unwrap_err();
         assert!(error.is_interruption());

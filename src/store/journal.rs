@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use serde::Serialize;
 
-use super::format::layout::JOURNAL;
-use super::format::manifest::to_json;
+use super::format::envelope::to_json;
+use super::format::layout::{JOURNAL, JOURNAL_OPENING};
 use super::lease::workspace::Workspace;
 use super::read::classify::inspect;
+use super::read::uncached::read_latest;
 use super::root::Root;
 use crate::Result;
 use crate::error::IoContext;
@@ -16,11 +17,8 @@ use crate::events::{self, Cause, Event};
 use crate::sys::disk::Create;
 use crate::sys::sync::lock;
 
-/// How the lines of a run's checkpoint begin. The first release knows no others as ours.
-const OPENING: &[u8] = br#"{"event":"checkpoint_"#;
-
 /// Past this size, the older half goes.
-pub(crate) const MAX_BYTES: u64 = 4 << 20;
+pub(super) const MAX_BYTES: u64 = 4 << 20;
 
 pub(crate) struct Journal {
     workspace: Arc<Workspace>,
@@ -92,7 +90,7 @@ impl Journal {
     /// The last `bytes` of a root's journal, which may begin in the middle of a line.
     pub(crate) fn tail(root: &Root, bytes: u64) -> Result<Vec<u8>> {
         let path = root.join(JOURNAL);
-        let read = root.read_latest(&path, |file| {
+        let read = read_latest(root, &path, |file| {
             let len = file.len()?;
             let mut tail = vec![0; len.min(bytes).min(2 * MAX_BYTES) as usize];
             let from = len - tail.len() as u64;
@@ -142,7 +140,7 @@ impl Journal {
         let root = &self.workspace.root;
         let path = root.join(JOURNAL);
         // What a cache has of it may lack the last lines that another host added.
-        let read = root.read_latest(&path, |file| {
+        let read = read_latest(root, &path, |file| {
             let len = file.len()?;
             let from = match len + room > MAX_BYTES {
                 true => len.saturating_sub(MAX_BYTES / 2),
@@ -157,7 +155,7 @@ impl Journal {
         let lines = tail.split_inclusive(|byte| *byte == b'\n');
         let whole = lines
             .skip(usize::from(from > 0))
-            .skip_while(|line| from > 0 && !line.starts_with(OPENING))
+            .skip_while(|line| from > 0 && !line.starts_with(JOURNAL_OPENING))
             .filter(|l| l.ends_with(b"\n"));
         let kept = whole.collect::<Vec<_>>().concat();
         if kept.len() as u64 != len {
@@ -167,17 +165,8 @@ impl Journal {
     }
 }
 
-/// Whether a file that begins like this is a journal of ours.
-pub(crate) fn is_ours(start: &[u8]) -> bool {
-    let attempt: &[u8] = br#"{"event":"attempt_ended","time_ms":"#;
-    let supervisor: &[u8] = br#"{"event":"supervisor_gave_up","time_ms":"#;
-    [OPENING, attempt, supervisor]
-        .iter()
-        .any(|opening| start.starts_with(opening))
-}
-
 /// An event as a line of the journal.
-pub(crate) fn line(root: &Root, attempt: &str, event: &Event) -> Result<Vec<u8>> {
+fn line(root: &Root, attempt: &str, event: &Event) -> Result<Vec<u8>> {
     let mut line = to_json(&Line {
         event: event.name,
         time_ms: root.host.wall_ms(),

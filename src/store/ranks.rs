@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::read::classify::inspect;
+use super::read::classify::{has_generations, inspect};
 use super::root::Root;
 use crate::error::IoContext;
 use crate::sys::disk::optional;
@@ -19,73 +19,61 @@ pub(crate) fn rank_of(name: &str) -> Option<usize> {
     (rank_name(rank) == name).then_some(rank)
 }
 
-impl Root {
-    /// Whether it lists a generation. It changes nothing.
-    pub(crate) fn has_generations(&self) -> Result<bool> {
-        Ok(inspect(self)?.is_some_and(|current| !current.generations.is_empty()))
+/// The root of a rank in this folder, or this one for a run alone. A folder that holds a run of
+/// the other kind is refused, or the new run would start at 0 beside it.
+pub(crate) fn member_root(root: &Root, rank: Option<usize>) -> Result<Root> {
+    let is_other = match rank {
+        Some(_) => match has_generations(root) {
+            Err(Error::Foreign { .. }) => false,
+            other => other?,
+        },
+        None => (rank_roots(root)?.iter()).any(|(_, root)| has_generations(root).unwrap_or(true)),
+    };
+    match rank {
+        _ if is_other => Err(other_layout(&root.path, rank.is_none())),
+        Some(rank) => Root::new(&root.join(&rank_name(rank)), root.env()),
+        None => Ok(root.clone()),
     }
+}
 
-    /// The root of a rank in this folder, or this one for a run alone. A folder that holds a run of
-    /// the other kind is refused, or the new run would start at 0 beside it.
-    pub(crate) fn member(&self, rank: Option<usize>) -> Result<Self> {
-        let is_other = match rank {
-            Some(_) => match self.has_generations() {
-                Err(Error::Foreign { .. }) => false,
-                other => other?,
-            },
-            None => (self.ranks()?.iter()).any(|(_, root)| root.has_generations().unwrap_or(true)),
+/// The ranks' roots in this folder, in order. There is none if it holds a run of its own.
+pub(crate) fn rank_roots(root: &Root) -> Result<Vec<(usize, Root)>> {
+    if !inspect(root).is_ok_and(|own| own.is_none_or(|own| own.generations.is_empty())) {
+        return Ok(Vec::new());
+    }
+    let entries = optional(root.disk.list(&root.path)).at("list", &root.path)?;
+    let names = entries.into_iter().flatten();
+    let mut ranks = Vec::new();
+    for rank in names.filter_map(|(name, _)| rank_of(name.to_str()?)) {
+        let root = Root::new(&root.join(&rank_name(rank)), root.env())?;
+        // One that has lost its `CURRENT` still counts, and another tool's folder does not.
+        let is_root = match inspect(&root) {
+            Ok(current) => current.is_some(),
+            Err(error) => !matches!(error, Error::Foreign { .. }),
         };
-        match rank {
-            _ if is_other => Err(other_layout(&self.path, rank.is_none())),
-            Some(rank) => Self::new(&self.join(&rank_name(rank)), self.env()),
-            None => Ok(self.clone()),
-        }
+        ranks.extend(is_root.then_some((rank, root)));
     }
+    ranks.sort_by_key(|(rank, _)| *rank);
+    Ok(ranks)
+}
 
-    /// The ranks' roots in this folder, in order. There is none if it holds a run of its own.
-    pub(crate) fn ranks(&self) -> Result<Vec<(usize, Self)>> {
-        if !inspect(self).is_ok_and(|own| own.is_none_or(|own| own.generations.is_empty())) {
-            return Ok(Vec::new());
-        }
-        let entries = optional(self.disk.list(&self.path)).at("list", &self.path)?;
-        let names = entries.into_iter().flatten();
-        let mut ranks = Vec::new();
-        for rank in names.filter_map(|(name, _)| rank_of(name.to_str()?)) {
-            let root = Self::new(&self.join(&rank_name(rank)), self.env())?;
-            // One that has lost its `CURRENT` still counts, and another tool's folder does not.
-            let is_root = match inspect(&root) {
-                Ok(current) => current.is_some(),
-                Err(error) => !matches!(error, Error::Foreign { .. }),
-            };
-            ranks.extend(is_root.then_some((rank, root)));
-        }
-        ranks.sort_by_key(|(rank, _)| *rank);
-        Ok(ranks)
-    }
+/// The ranks' roots, or else this one.
+pub(crate) fn member_roots(root: &Root) -> Result<Vec<Root>> {
+    let ranks = rank_roots(root)?;
+    Ok(match ranks.is_empty() {
+        true => vec![root.clone()],
+        false => ranks.into_iter().map(|(_, root)| root).collect(),
+    })
+}
 
-    /// The folder that a rank's root lies in.
-    pub(crate) fn parent(&self) -> Result<Self> {
-        Self::new(self.path.parent().unwrap_or(&self.path), self.env())
-    }
-
-    /// The ranks' roots, or else this one.
-    pub(crate) fn members(&self) -> Result<Vec<Self>> {
-        let ranks = self.ranks()?;
-        Ok(match ranks.is_empty() {
-            true => vec![self.clone()],
-            false => ranks.into_iter().map(|(_, root)| root).collect(),
-        })
-    }
-
-    /// The error for a call that needs one root, if this folder holds those of ranks.
-    pub(crate) fn of_ranks(&self) -> Option<Error> {
-        let (_, first) = self.ranks().ok()?.into_iter().next()?;
-        Some(Error::not_found(format!(
-            "{} holds a root for each rank; name one of them, such as {}",
-            self.path.display(),
-            first.path.display()
-        )))
-    }
+/// The error for a call that needs one root, if this folder holds those of ranks.
+pub(crate) fn refusal_of_ranks(root: &Root) -> Option<Error> {
+    let (_, first) = rank_roots(root).ok()?.into_iter().next()?;
+    Some(Error::not_found(format!(
+        "{} holds a root for each rank; name one of them, such as {}",
+        root.path.display(),
+        first.path.display()
+    )))
 }
 
 /// The error for a run alone at the place of a group, or for a group at that of a run alone.
@@ -111,4 +99,10 @@ pub(crate) fn other_layout(place: &Path, stored_has_ranks: bool) -> Error {
             place.display()
         ),
     }
+}
+
+/// The error for a path at which no run has ever started.
+pub(super) fn no_root(root: &Root) -> Error {
+    let absent = || Error::not_found(format!("{} is not a stepkeep root", root.path.display()));
+    refusal_of_ranks(root).unwrap_or_else(absent)
 }

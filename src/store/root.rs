@@ -1,12 +1,12 @@
 //! A root's folder: the paths in it, and the errors that name it.
 
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::format::digest::Digest;
-use super::format::layout::{TOKEN_PREFIX, is_token, object_name};
+use super::format::layout::{OBJECTS, TOKEN_PREFIX, WORK, is_token, object_name};
 use super::format::version::Unreadable;
-use super::object_health::Findings;
+use super::object_health::ObjectHealth;
 use crate::error::IoContext;
 use crate::sys::disk::{Disk, Kind, optional};
 use crate::sys::env::Env;
@@ -19,7 +19,7 @@ pub(crate) struct Root {
     pub(crate) path: Arc<Path>,
     pub(crate) disk: Arc<dyn Disk>,
     pub(crate) host: Arc<dyn Host>,
-    pub(crate) findings: Arc<Mutex<Findings>>,
+    pub(crate) health: Arc<ObjectHealth>,
 }
 
 impl Root {
@@ -37,7 +37,7 @@ impl Root {
             path: path.into(),
             disk: env.disk,
             host: env.host,
-            findings: Arc::default(),
+            health: Arc::default(),
         })
     }
 
@@ -55,13 +55,13 @@ impl Root {
     }
 
     /// A name for a folder or a file that is never used twice.
-    pub(crate) fn new_token(&self) -> Result<String> {
+    pub(super) fn new_token(&self) -> Result<String> {
         let bits = self.host.random().at("draw a name in", &self.path)?;
         Ok(format!("{TOKEN_PREFIX}{bits:032x}"))
     }
 
     /// The folders of our own form in `work/` or `scratch/`, sorted.
-    pub(crate) fn token_folders(&self, parent: &str) -> Result<Vec<PathBuf>> {
+    pub(super) fn token_folders(&self, parent: &str) -> Result<Vec<PathBuf>> {
         let dir = self.join(parent);
         let entries = optional(self.disk.list(&dir)).at("list", &dir)?;
         let mut folders: Vec<_> = (entries.into_iter().flatten())
@@ -72,16 +72,42 @@ impl Root {
         Ok(folders)
     }
 
+    /// The tokens of the writers that have a folder, dead or alive.
+    pub(crate) fn attempts(&self) -> Result<Vec<String>> {
+        let folders = self.token_folders(WORK)?;
+        let names = folders
+            .iter()
+            .filter_map(|folder| folder.file_name()?.to_str());
+        Ok(names.map(String::from).collect())
+    }
+
+    /// The files in `objects/` that have names of our own form.
+    pub(crate) fn objects(&self) -> Result<Vec<Digest>> {
+        let dir = self.join(OBJECTS);
+        let files = optional(self.disk.list(&dir))
+            .at("list", &dir)?
+            .into_iter()
+            .flatten();
+        let files = files.filter(|(_, kind)| *kind == Kind::File);
+        Ok(files
+            .filter_map(|(name, _)| Digest::from_name(name.to_str()?))
+            .collect())
+    }
+
+    /// The folder that a rank's root lies in.
+    pub(crate) fn parent(&self) -> Result<Self> {
+        Self::new(self.path.parent().unwrap_or(&self.path), self.env())
+    }
+
+    /// The error for a damaged object, which it also tells the writer of.
+    pub(crate) fn damaged(&self, digest: Digest, problem: impl Into<String>) -> Error {
+        self.health.note_damage(digest);
+        self.corrupt(vec![Damage::new(object_name(digest), problem)])
+    }
+
     pub(crate) fn corrupt(&self, damage: Vec<Damage>) -> Error {
         let root = self.path.to_path_buf();
         Error::Corrupt { root, damage }
-    }
-
-    /// The error for a path at which no run has ever started.
-    pub(crate) fn absent(&self) -> Error {
-        self.of_ranks().unwrap_or_else(|| {
-            Error::not_found(format!("{} is not a stepkeep root", self.path.display()))
-        })
     }
 
     pub(crate) fn env(&self) -> Env {

@@ -136,7 +136,7 @@ pub(crate) enum Lock {
 }
 
 /// Something that lasts until it is dropped.
-pub(crate) type Guard = Box<dyn Send>;
+pub(crate) type Guard = Box<dyn Send + Sync>;
 
 /// Whether an error may mean that another host removed the path. NFS says so with `ESTALE`, but
 /// also says that of paths that are there, so this explains a failure and never proves absence.

@@ -42,7 +42,7 @@ pub(super) fn try_lock(path: &Path) -> io::Result<Lock> {
         Ok(()) => {
             // A file that was replaced since we opened it keeps no one out.
             let local = is_local(path) && std::fs::metadata(path)?.ino() == file.metadata()?.ino();
-            let _guard = Box::new(ProcessLocal::new(Held(file.as_raw_fd())));
+            let _guard = Box::new(ProcessLocal::new(LockedFile(file.as_raw_fd())));
             open.push(file);
             Ok(Lock::Won { _guard, local })
         }
@@ -57,9 +57,9 @@ pub(super) fn try_lock(path: &Path) -> io::Result<Lock> {
 }
 
 /// Names one of the files in [`OPEN`].
-struct Held(i32);
+struct LockedFile(i32);
 
-impl Drop for Held {
+impl Drop for LockedFile {
     fn drop(&mut self) {
         for file in lock(&OPEN).extract_if(.., |file| file.as_raw_fd() == self.0) {
             // Closing is not enough: `posix_spawn` runs no fork handler, so a child that has

@@ -39,7 +39,7 @@ impl Forecast {
         }
         let per_step = size.saturating_sub(first_size) / (cursor - first_cursor);
         // What a commit replaces, mostly the state, needs room once more while it is written,
-        // and again for each generation that `keep_every` pins.
+        // and again for each generation that `keep_every` keeps.
         let replaced = receipt.written.saturating_sub(growth);
         let copies = 1 + self.keep_every.map_or(0, |steps| left / steps);
         let needed = per_step

@@ -1,8 +1,9 @@
-//! Making commits: when they are due, and how a capture becomes durable.
+//! Making commits: when they are due, what they capture, and how that becomes durable.
 
-pub(crate) mod committer;
-pub(crate) mod disk_forecast;
-pub(crate) mod pipeline;
-pub(crate) mod retry;
-pub(crate) mod schedule;
-pub(crate) mod staging;
+pub(super) mod capture;
+pub(super) mod committer;
+mod disk_forecast;
+mod retry;
+pub(super) mod schedule;
+mod staging;
+pub(super) mod time_limit;

@@ -1,11 +1,12 @@
-//! What a capture means for the artifacts that still wait for a commit.
+//! Keeping the artifacts of a failed commit for the next one.
 //!
 //! A job that leaves a waiting artifact out of a complete capture has either removed it, or gave it
 //! away and has no handle to list it by. A second capture with no step in between tells the two
 //! apart: the job has kept what it lists again.
 
-use crate::events;
-use crate::store::{Changes, Origin, Put, Table};
+use super::staging::own;
+use crate::store::{Changes, Origin, Put, Root, Source, Table, Writer, artifact_file};
+use crate::{Result, events};
 
 /// Whether this is the handle that the job got for this name from the last commit.
 fn is_carried(durable: &Table, name: &str, put: &Put) -> bool {
@@ -15,7 +16,7 @@ fn is_carried(durable: &Table, name: &str, put: &Put) -> bool {
 
 /// Adds a capture's changes to those that wait. `keeps_all` says that the job is known to hold on
 /// to every artifact that it has no handle to.
-pub(crate) fn add_capture(
+pub(super) fn add_capture(
     waiting: &mut Changes,
     mut captured: Changes,
     durable: &Table,
@@ -63,7 +64,7 @@ pub(crate) fn is_in_doubt(waiting: &Changes) -> bool {
 }
 
 /// Learns from a capture that repeats the one whose commit has just ended.
-pub(crate) fn add_repeat(waiting: &mut Changes, mut again: Changes, durable: &Table) {
+pub(super) fn add_repeat(waiting: &mut Changes, mut again: Changes, durable: &Table) {
     again
         .puts
         .retain(|name, listed| match waiting.puts.get_mut(name) {
@@ -80,7 +81,7 @@ pub(crate) fn add_repeat(waiting: &mut Changes, mut again: Changes, durable: &Ta
 }
 
 /// What a job gave away in two trial captures. What it gave both times it will give again.
-pub(crate) fn given_away(mut first: Changes, mut second: Changes) -> Changes {
+pub(super) fn given_away(mut first: Changes, mut second: Changes) -> Changes {
     first.puts.retain(|name, put| {
         // New bytes that an old handle follows were given only once.
         let again = second.puts.swap_remove(name);
@@ -90,4 +91,71 @@ pub(crate) fn given_away(mut first: Changes, mut second: Changes) -> Changes {
     first.complete &= !std::mem::take(&mut second.complete);
     first.extend(second);
     first
+}
+
+/// After a failure, makes `changes` safe from a caller that goes on. What fits the budget is
+/// copied into memory. Of the rest the digest is noted, so that a later commit stores those very
+/// bytes or fails.
+pub(super) fn secure(changes: &mut Changes, budget: usize, may_move: bool, writer: &Writer) {
+    let owned = changes.sources_mut().map(|source| match source {
+        Source::Owned(blob) => blob.len(),
+        _ => 0,
+    });
+    let mut room = budget.saturating_sub(owned.sum());
+    // What has a digest may have changed since, so it must not be copied now.
+    for put in changes.puts_mut().filter(|put| put.expect.is_none()) {
+        let copied = match &put.source {
+            Source::Borrowed(blob) if blob.len() <= room => {
+                own(&mut put.source, writer.root()).is_ok()
+            }
+            Source::File {
+                path,
+                frozen: false,
+                expect: None,
+            } => {
+                let bytes = artifact_file::read(writer.root(), path, room);
+                bytes
+                    .map(|bytes| put.source = Source::Owned(bytes.into()))
+                    .is_some()
+            }
+            _ => false,
+        };
+        match &put.source {
+            Source::Owned(blob) if copied => room -= blob.len(),
+            Source::Borrowed(_) if may_move => {
+                let why = "its commit failed, and it is above the staging budget; give it again";
+                put.source = Source::Refused(why.into());
+            }
+            Source::Borrowed(blob) => put.expect = blob.digest(writer.root()).ok(),
+            _ => {}
+        }
+    }
+    for source in changes.sources_mut() {
+        // The caller may use the path again.
+        if let Source::File {
+            path,
+            frozen: false,
+            expect: expect @ None,
+        } = source
+        {
+            match artifact_file::digest(writer.root(), writer.hashers(), path) {
+                Ok(digest) => *expect = Some(digest),
+                Err(error) => *source = Source::Refused(format!("{error}; give it again")),
+            }
+        }
+    }
+}
+
+/// Refuses the memory that has changed since [`secure`] noted its digest.
+pub(super) fn refuse_changed(changes: &mut Changes, root: &Root) -> Result<()> {
+    for put in changes.puts_mut() {
+        if let (Some(digest), Source::Borrowed(blob)) = (put.expect, &put.source)
+            && digest != blob.digest(root)?
+        {
+            put.source =
+                Source::Refused("it changed after its commit failed; give it again".into());
+        }
+        put.expect = None;
+    }
+    Ok(())
 }

@@ -1,18 +1,17 @@
 //! When to commit, and when to stop for the deadline, from measured times.
 
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::checkpoint::config::Config;
-use crate::checkpoint::config::deadline::Recent;
 
 /// The most step times that one event lists.
 const STEPS_LISTED: usize = 1000;
 
 /// All times are on the host's monotonic clock.
 pub(crate) struct Schedule {
-    /// When the last commit must be durable: `given`, less the time that must follow it.
+    /// When the last commit must be durable.
     deadline: Option<Duration>,
-    given: Option<Duration>,
     /// When the step that is running began.
     step_began: Duration,
     last_commit: Option<Duration>,
@@ -20,7 +19,7 @@ pub(crate) struct Schedule {
     steps: Recent,
     /// From the start of a boundary until its commit was durable.
     commits: Recent,
-    /// The same, divided by the steps that each commit covered.
+    /// Those times, divided by the steps that each commit covered.
     commits_per_step: Recent,
     /// How many steps have ended since the last commit began, and how many that one covered.
     uncommitted: u32,
@@ -33,7 +32,6 @@ impl Schedule {
     pub(crate) fn new(now: Duration, deadline: Option<Duration>) -> Self {
         Self {
             deadline,
-            given: deadline,
             step_began: now,
             last_commit: None,
             started: now,
@@ -47,12 +45,7 @@ impl Schedule {
     }
 
     pub(crate) fn move_deadline(&mut self, deadline: Option<Duration>) {
-        (self.deadline, self.given) = (deadline, deadline);
-    }
-
-    /// Allows for this much work after the last commit.
-    pub(crate) fn reserve(&mut self, time: Duration) {
-        self.deadline = self.given.map(|end| end.saturating_sub(time));
+        self.deadline = deadline;
     }
 
     pub(crate) fn step_began(&mut self, now: Duration) {
@@ -85,7 +78,7 @@ impl Schedule {
     pub(crate) fn is_due(&self, config: &Config, cursor: usize, now: Duration) -> bool {
         let since = now.saturating_sub(self.last_commit.unwrap_or(self.started));
         config.interval.is_due(cursor, since)
-            || config.retention.pins(cursor as u64)
+            || config.retention.keeps_forever(cursor as u64)
             // A deadline cannot allow for a commit before one has been timed.
             || (self.deadline.is_some() && self.last_commit.is_none())
             || self.backlog_may_not_fit(now)
@@ -132,5 +125,30 @@ impl Schedule {
         };
         self.deadline
             .is_some_and(|end| now + until_next + commit > end)
+    }
+}
+
+/// The last few measurements of something, such as the time of a step.
+#[derive(Default)]
+struct Recent(VecDeque<Duration>);
+
+impl Recent {
+    /// Enough to span a model whose layers alternate in size, and few enough to forget a warm-up.
+    const KEPT: usize = 16;
+
+    fn add(&mut self, time: Duration) {
+        if self.0.len() == Self::KEPT {
+            self.0.pop_front();
+        }
+        self.0.push_back(time);
+    }
+
+    /// What to allow for the next one.
+    fn longest(&self) -> Duration {
+        self.0.iter().copied().max().unwrap_or_default()
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 }

@@ -25,7 +25,7 @@ pub(crate) struct Staging {
     /// How much of the buffer was ever written, and so takes memory.
     touched: usize,
     /// The size of the copies that wait for a commit outside the buffer.
-    held: usize,
+    waiting: usize,
 }
 
 /// Lets `Bytes` keep the buffer alive.
@@ -43,7 +43,7 @@ impl Staging {
             budget,
             buffer: None,
             touched: 0,
-            held: 0,
+            waiting: 0,
         }
     }
 
@@ -52,37 +52,37 @@ impl Staging {
     }
 
     /// Copies artifacts that must wait for a later commit, as far as the budget goes.
-    pub(crate) fn hold(&mut self, changes: &mut Changes, root: &Root) {
+    pub(crate) fn keep(&mut self, changes: &mut Changes, root: &Root) {
         for source in changes.sources_mut() {
-            let Source::Memory(blob) = source else {
+            let Source::Borrowed(blob) = source else {
                 continue;
             };
             let len = blob.len();
-            if self.touched + self.held + len <= self.budget() && own(source, root).is_ok() {
-                self.held += len;
+            if self.touched + self.waiting + len <= self.budget() && own(source, root).is_ok() {
+                self.waiting += len;
             }
         }
     }
 
-    /// Says that a commit has taken the copies that were held.
-    pub(crate) fn take_held(&mut self) -> usize {
-        std::mem::take(&mut self.held)
+    /// Says that a commit has taken the copies that were waiting.
+    pub(super) fn take_waiting(&mut self) -> usize {
+        std::mem::take(&mut self.waiting)
     }
 
     /// Ends the draft's use of the caller's memory and files: what fits the budget beside the
-    /// `held` bytes is copied, and the rest is written now, straight from where it lies. Returns
+    /// `waiting` bytes is copied, and the rest is written now, straight from where it lies. Returns
     /// `false` if the draft has to be committed before the boundary returns instead.
-    pub(crate) fn detach(
+    pub(super) fn detach(
         &mut self,
         draft: &mut Draft,
-        held: usize,
+        waiting: usize,
         writer: &mut Writer,
     ) -> Result<bool> {
-        let budget = self.budget().saturating_sub(held);
+        let budget = self.budget().saturating_sub(waiting);
         // The body cannot be written ahead: its object begins with the digests of the parts.
         let mut needed = draft.body.len();
         let to_disk = |source: &mut Source| match source {
-            Source::Memory(blob) if place(needed, blob).end <= budget => {
+            Source::Borrowed(blob) if place(needed, blob).end <= budget => {
                 needed = place(needed, blob).end;
                 false
             }
@@ -124,7 +124,7 @@ impl Staging {
     fn copy(&mut self, draft: &mut Draft, writer: &Writer) -> Option<()> {
         let shared = self.buffer.as_mut()?;
         let in_memory = draft.sources_mut().filter_map(|source| match source {
-            Source::Memory(blob) => Some(blob.clone()),
+            Source::Borrowed(blob) => Some(blob.clone()),
             _ => None,
         });
         let mut blobs: Vec<_> = in_memory.collect();
@@ -154,7 +154,7 @@ impl Staging {
             .div_ceil(end.div_ceil(COPY_BYTES).max(1))
             .max(1);
         writer
-            .hashers
+            .hashers()
             .try_map(copies.chunks_mut(each).collect(), copy)
             .ok()?;
 
@@ -165,9 +165,9 @@ impl Staging {
         draft.body = copied.next()?;
         for source in draft
             .sources_mut()
-            .filter(|source| matches!(source, Source::Memory(_)))
+            .filter(|source| matches!(source, Source::Borrowed(_)))
         {
-            *source = Source::Held(copied.next()?);
+            *source = Source::Owned(copied.next()?);
         }
         Some(())
     }
@@ -185,9 +185,9 @@ fn place(end: usize, blob: &Blob) -> Range<usize> {
 }
 
 /// Replaces the caller's memory, if that is what `source` is, with a copy of its own.
-fn own(source: &mut Source, root: &Root) -> Result<()> {
-    if let Source::Memory(blob) = source {
-        *source = Source::Held(blob.copy(root)?.into());
+pub(super) fn own(source: &mut Source, root: &Root) -> Result<()> {
+    if let Source::Borrowed(blob) = source {
+        *source = Source::Owned(blob.copy(root)?.into());
     }
     Ok(())
 }
@@ -196,58 +196,4 @@ fn own(source: &mut Source, root: &Root) -> Result<()> {
 pub(crate) fn budget(wish: Option<usize>) -> usize {
     let quarter = || available_memory().map(|bytes| (bytes / 4) as usize);
     wish.or_else(quarter).unwrap_or(FALLBACK_BUDGET)
-}
-
-/// After a failure, makes `changes` safe from a caller that goes on. What fits the budget is
-/// copied into memory. Of the rest the digest is noted, so that a later commit stores those very
-/// bytes or fails.
-pub(crate) fn rescue(changes: &mut Changes, budget: usize, may_move: bool, writer: &Writer) {
-    let held = changes.sources_mut().map(|source| match source {
-        Source::Held(blob) => blob.len(),
-        _ => 0,
-    });
-    let mut room = budget.saturating_sub(held.sum());
-    // What has a pin may have changed since, so it must not be copied now.
-    for put in changes.puts_mut().filter(|put| put.pin.is_none()) {
-        let copied = match &put.source {
-            Source::Memory(blob) if blob.len() <= room => {
-                own(&mut put.source, writer.root()).is_ok()
-            }
-            Source::File {
-                path,
-                frozen: false,
-                expect: None,
-            } => {
-                let bytes = writer.root().read_file(path, room);
-                bytes
-                    .map(|bytes| put.source = Source::Held(bytes.into()))
-                    .is_some()
-            }
-            _ => false,
-        };
-        match &put.source {
-            Source::Held(blob) if copied => room -= blob.len(),
-            Source::Memory(_) if may_move => {
-                let why = "its commit failed, and it is above the staging budget; give it again";
-                put.source = Source::Refused(why.into());
-            }
-            Source::Memory(blob) => put.pin = blob.digest(writer.root()).ok(),
-            _ => {}
-        }
-    }
-    writer.pin_files(changes);
-}
-
-/// Refuses the memory that has changed since [`rescue`] noted its digest.
-pub(crate) fn check_pins(changes: &mut Changes, root: &Root) -> Result<()> {
-    for put in changes.puts_mut() {
-        if let (Some(pin), Source::Memory(blob)) = (put.pin, &put.source)
-            && pin != blob.digest(root)?
-        {
-            put.source =
-                Source::Refused("it changed after its commit failed; give it again".into());
-        }
-        put.pin = None;
-    }
-    Ok(())
 }

@@ -1,9 +1,8 @@
 //! The settings of a checkpoint.
 
-pub(crate) mod deadline;
-pub(crate) mod options;
+pub(super) mod deadline;
+pub(super) mod options;
 
-#[cfg(feature = "cuda")]
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -13,7 +12,7 @@ use std::time::Duration;
 use self::deadline::Deadline;
 use self::options::{Interval, OnCommitError, Resume};
 use super::identity::differences::check_pattern;
-use super::ranks::group::{Group, SharedGroup};
+use super::ranks::group::Group;
 use crate::devices::{DeviceCheck, Topology};
 use crate::mirror::{Address, Patience, Store};
 use crate::paths::UserPath;
@@ -32,40 +31,45 @@ pub struct Config {
     pub(crate) background: bool,
     pub(crate) staging_bytes: Option<usize>,
     pub(crate) devices: Topology,
-    pub(crate) device_check: DeviceCheck,
+    pub(super) device_check: DeviceCheck,
     pub(crate) allow_changes: Vec<String>,
     pub(crate) deadline: Deadline,
-    pub(crate) deadline_margin: Option<Duration>,
-    pub(crate) on_commit_error: OnCommitError,
+    pub(super) deadline_margin: Option<Duration>,
+    pub(super) on_commit_error: OnCommitError,
     pub(crate) check_finite: bool,
     pub(crate) watch: bool,
     pub(crate) stall_after: Option<Duration>,
     pub(crate) abort: Option<Arc<AtomicBool>>,
-    pub(crate) memory_may_move: bool,
-    pub(crate) checks_after_start: bool,
+    pub(super) memory_may_move: bool,
+    pub(super) checks_after_start: bool,
     /// Or why it is no address.
     pub(crate) mirror: Option<Result<Address, String>>,
     mirror_patience: Duration,
-    pub(crate) mirror_wait: Duration,
-    pub(crate) group: Option<SharedGroup>,
-    /// Stands in for the server.
-    #[cfg(any(test, fuzzing))]
-    pub(crate) bucket: Option<Arc<dyn crate::mirror::Bucket>>,
+    pub(super) mirror_wait: Duration,
+    pub(crate) group: Option<Callback<dyn Group>>,
+    pub(super) connector: Connector,
     #[cfg(feature = "cuda")]
-    gpus_in_use: Option<Probe>,
+    gpus_in_use: Option<Callback<dyn Fn() -> bool + Send + Sync>>,
     /// Whether the GPUs among the devices are those that a child process saw.
     #[cfg(feature = "cuda")]
     gpus_from_child: bool,
 }
 
-#[cfg(feature = "cuda")]
-#[derive(Clone)]
-struct Probe(Arc<dyn Fn() -> bool + Send + Sync>);
+/// The way to a mirror's server. It takes the abort flag.
+type Connector = Callback<dyn Fn(Address, Option<Arc<AtomicBool>>) -> Result<Store> + Send + Sync>;
 
-#[cfg(feature = "cuda")]
-impl fmt::Debug for Probe {
+/// Code among the settings, which are cloned and printed.
+pub(crate) struct Callback<T: ?Sized>(pub(crate) Arc<T>);
+
+impl<T: ?Sized> Clone for Callback<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: ?Sized> fmt::Debug for Callback<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Probe")
+        f.write_str("..")
     }
 }
 
@@ -98,8 +102,7 @@ impl Config {
             mirror_patience: Patience::DEFAULT_LIMIT,
             mirror_wait: Duration::from_secs(120),
             group: None,
-            #[cfg(any(test, fuzzing))]
-            bucket: None,
+            connector: Callback(Arc::new(Store::connect)),
             #[cfg(feature = "cuda")]
             gpus_in_use: None,
             #[cfg(feature = "cuda")]
@@ -165,7 +168,7 @@ impl Config {
     /// driver in a forked child, so that this process can still fork children that use CUDA.
     #[cfg(feature = "cuda")]
     pub fn record_gpus_when(mut self, in_use: impl Fn() -> bool + Send + Sync + 'static) -> Self {
-        self.gpus_in_use = Some(Probe(Arc::new(in_use)));
+        self.gpus_in_use = Some(Callback(Arc::new(in_use)));
         self
     }
 
@@ -272,7 +275,7 @@ impl Config {
     /// Makes this process one rank of a job. Its root is then `rank-N` in the folder, and likewise
     /// in the mirror. Every rank must open the checkpoint, and any error ends the run on all.
     pub fn group(mut self, group: impl Group + 'static) -> Self {
-        self.group = Some(SharedGroup(Arc::new(group)));
+        self.group = Some(Callback(Arc::new(group)));
         self
     }
 
@@ -281,11 +284,7 @@ impl Config {
             return Ok(None);
         };
         address.check_apart_from(self.root())?;
-        let mut store = match () {
-            #[cfg(any(test, fuzzing))]
-            () if let Some(bucket) = self.bucket.clone() => Store::new(address, bucket),
-            () => Store::connect(address, self.abort.clone())?,
-        };
+        let mut store = (self.connector.0)(address, self.abort.clone())?;
         store.patience = Patience::new(self.mirror_patience);
         if let Some(abort) = self.abort.clone() {
             // Relaxed: it only ends a wait.
@@ -294,15 +293,10 @@ impl Config {
         Ok(Some(store))
     }
 
-    pub(crate) fn is_aborted(&self) -> bool {
-        // Relaxed: it only ends a wait.
-        (self.abort.as_ref()).is_some_and(|flag| flag.load(Ordering::Relaxed))
-    }
-
     /// Adds the visible GPUs to the devices, once the job or the checkpoint uses any.
     #[cfg(feature = "cuda")]
-    pub(crate) fn look_for_gpus(&mut self, stored_has_gpus: bool) -> Result<()> {
-        let Some(Probe(in_use)) = &self.gpus_in_use else {
+    pub(super) fn look_for_gpus(&mut self, stored_has_gpus: bool) -> Result<()> {
+        let Some(Callback(in_use)) = &self.gpus_in_use else {
             return Ok(());
         };
         if in_use() {
@@ -320,7 +314,7 @@ impl Config {
     }
 
     #[cfg(not(feature = "cuda"))]
-    pub(crate) fn look_for_gpus(&mut self, _: bool) -> Result<()> {
+    pub(super) fn look_for_gpus(&mut self, _: bool) -> Result<()> {
         Ok(())
     }
 

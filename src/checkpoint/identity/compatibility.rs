@@ -18,13 +18,14 @@ pub(crate) struct Accepted {
     pub(crate) changed: Vec<Difference>,
 }
 
-pub(crate) struct Admission<'a> {
+/// Compares stored generations with this run's identity, plan and devices.
+pub(crate) struct Compatibility<'a> {
     pub(crate) root: &'a Root,
     pub(crate) config: &'a mut Config,
     pub(crate) job: &'a Job,
 }
 
-impl Admission<'_> {
+impl Compatibility<'_> {
     /// Compares the identity and the plan. `place` is the root or the mirror that has them.
     pub(crate) fn check_job(&self, place: &Path, manifest: &Manifest, stored: &[u8]) -> Result<()> {
         let (stored, _) = job::read(self.root, manifest, stored)?;
@@ -38,7 +39,7 @@ impl Admission<'_> {
         }
     }
 
-    /// Compares the devices too.
+    /// Compares the identity, the plan and the devices.
     pub(crate) fn accept(
         &mut self,
         place: &Path,

@@ -4,11 +4,10 @@ use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Identity;
-use crate::checkpoint::ranks::group::Ranks;
 use crate::devices::Topology;
 use crate::looper::{Plan, Step, StopReason};
 use crate::state::{Value, codec};
-use crate::store::{History, Magic, Manifest, Parts, Root, Unreadable, Whole, object_name};
+use crate::store::{History, Loaded, Magic, Manifest, Parts, Root, Unreadable, object_name};
 use crate::{Difference, Error, Result, limits, wire};
 
 /// The identity and the plan.
@@ -24,15 +23,6 @@ type StoredStep<'a> = (&'a str, u64, &'a str);
 pub(crate) const RESERVED: &str = "stepkeep_group";
 
 impl Job {
-    pub(crate) fn new(mut identity: Identity, plan: &Plan, ranks: Option<&Ranks>) -> Result<Self> {
-        if let Some(Ranks { rank, size, .. }) = ranks {
-            identity = (identity.with(&format!("{RESERVED}.rank"), rank)?)
-                .with(&format!("{RESERVED}.world_size"), size)?;
-        }
-        let plan = plan.clone();
-        Ok(Self { identity, plan })
-    }
-
     pub(crate) fn encode(&self) -> Result<Bytes> {
         let identity = codec::encode(self.identity.as_value())?.body.concat();
         if identity.len() > limits::IDENTITY_BYTES {
@@ -110,7 +100,7 @@ pub(crate) fn read(root: &Root, manifest: &Manifest, job: &[u8]) -> Result<(Job,
     Err(root.unreadable(&job_file, problem.into()))
 }
 
-/// The same for a retained generation, of which nothing else is read.
+/// Reads the job and the notes of a retained generation, of which nothing else is read.
 pub(crate) fn read_at(history: &History, cursor: u64) -> Result<(Job, Notes)> {
     let manifest = history.manifest(cursor)?;
     read(history.root(), &manifest, &history.job(&manifest)?)
@@ -123,8 +113,9 @@ pub(crate) fn state_at(history: &History, cursor: u64, parts: Parts) -> Result<V
 }
 
 /// Decodes a generation's continuation, and takes its large parts.
-pub(crate) fn take_state(root: &Root, whole: &mut Whole) -> Result<Value> {
-    let parts = std::mem::take(&mut whole.parts);
-    let file = object_name(whole.generation.manifest.continuation.digest);
-    codec::decode(whole.body(), parts).map_err(|why| root.unreadable(&file, why.into()))
+pub(crate) fn take_state(root: &Root, loaded: &mut Loaded) -> Result<Value> {
+    let parts = std::mem::take(&mut loaded.parts);
+    let file = object_name(loaded.generation.manifest.continuation.digest);
+    codec::decode(loaded.continuation.body(), parts)
+        .map_err(|why| root.unreadable(&file, why.into()))
 }

@@ -1,8 +1,8 @@
 //! What must not change between attempts.
 
-pub(crate) mod compatibility;
+pub(super) mod compatibility;
 pub(crate) mod differences;
-pub(crate) mod fingerprint;
+pub(super) mod fingerprint;
 pub(crate) mod job;
 
 use std::collections::BTreeMap;
@@ -139,7 +139,7 @@ fn sorted_map(entries: BTreeMap<String, Value>) -> Value {
     )
 }
 
-pub(crate) fn key_text(key: &Key) -> String {
+pub(super) fn key_text(key: &Key) -> String {
     match key {
         Key::Str(text) => text.clone(),
         other => other.to_string(),

@@ -2,22 +2,78 @@
 
 use std::path::Path;
 
+use crate::checkpoint::commit::time_limit::TimeLimit;
 use crate::checkpoint::config::Config;
 use crate::checkpoint::config::options::Resume;
-use crate::checkpoint::ranks::collective::Party;
-use crate::checkpoint::ranks::group::Ranks;
+use crate::checkpoint::ranks::collective::Collective;
+use crate::checkpoint::reporter::Reporter;
 use crate::mirror::Mirror;
-use crate::store::{Journal, Root, Writer};
+use crate::monitor::notice::Notice;
+use crate::store::{Journal, LeasedRoot, Root, has_generations, member_root};
 use crate::sys::env::Env;
 use crate::{Error, Result, events};
 
-/// What a run works with beside its root.
-pub(crate) struct Links {
-    pub(crate) party: Party,
+/// A checkpoint that holds its root, and has not seen its job.
+pub(crate) struct Opened {
+    pub(crate) reporter: Reporter,
+    pub(crate) leased: LeasedRoot,
+    // After the lease, which must not wait for the other ranks to hear that this one has left.
+    pub(crate) collective: Collective,
     pub(crate) mirror: Option<Mirror>,
+    pub(crate) config: Config,
+    pub(crate) limit: TimeLimit,
+    /// The token of this rank's workspace, or of rank 0's in a group.
+    pub(crate) attempt: String,
 }
 
-impl Links {
+impl Opened {
+    pub(crate) fn new(mut config: Config, mut env: Env) -> Result<Self> {
+        let mut collective = Collective::new(config.group.take().map(|group| group.0))?;
+        let (rank, plain_disk) = (collective.rank(), env.disk.clone());
+        let limit = TimeLimit::new(&config, rank.unwrap_or(0), &*env.host);
+        if let Some(flag) = &config.abort {
+            env = env.aborting_on(flag.clone());
+        }
+        // Looked at first, so that a mistyped path is not created.
+        let look = config.validate().and_then(|()| {
+            let root = member_root(&Root::new(config.root(), env.clone())?, rank)?;
+            let mirror = config
+                .connect()?
+                .map(|store| Mirror::open_for(&store, rank));
+            let mirror = mirror.transpose()?;
+            let resumes = config.resume != Resume::Required
+                || mirror.as_ref().is_some_and(|m| m.cursor().is_some())
+                || has_generations(&root)?;
+            Ok((root, mirror, resumes))
+        });
+        let ((root, mirror, _), all) =
+            collective.report("open", look, |(_, m, resumes)| (m.is_some(), *resumes))?;
+        let leased = if all.iter().any(|(has, _)| *has != mirror.is_some()) {
+            Err(Error::invalid(
+                "some ranks have a mirror, and some have none",
+            ))
+        } else if !all.iter().any(|(_, resumes)| *resumes) {
+            Err(nothing_to_resume(&config))
+        } else {
+            take_lease(&config, &root.path, env, mirror.as_ref())
+        };
+        let token = |leased: &LeasedRoot| leased.workspace().token().to_owned();
+        let (leased, attempts) = collective.report("the lease", leased, token)?;
+        let workspace = leased.workspace().clone();
+        Notice::opened(&leased.root.path, workspace.token()).send();
+        let mut opened = Self {
+            reporter: Reporter::new(&leased, &config, plain_disk),
+            leased,
+            collective,
+            mirror,
+            config,
+            limit,
+            attempt: attempts.into_iter().next().unwrap_or_default(),
+        };
+        opened.stop_waiting_when(move || workspace.is_asked_to_stop());
+        Ok(opened)
+    }
+
     /// Makes a resume give up on a mirror that is away.
     pub(crate) fn stop_waiting_when(
         &mut self,
@@ -29,44 +85,7 @@ impl Links {
     }
 }
 
-pub(crate) fn open(config: &mut Config, mut env: Env) -> Result<(Writer, Links)> {
-    let ranks = config.group.take().map(|group| Ranks::new(group.0));
-    let mut party = Party(ranks.transpose()?);
-    let rank = party.0.as_ref().map(|ranks| ranks.rank);
-    if let Some(flag) = &config.abort {
-        env = env.aborting_on(flag.clone());
-    }
-    // Looked at first, so that a mistyped path is not created.
-    let look = config.validate().and_then(|()| {
-        let root = Root::new(config.root(), env.clone())?.member(rank)?;
-        let mirror = config
-            .connect()?
-            .map(|store| Mirror::open_for(&store, rank))
-            .transpose()?;
-        let resumes = config.resume != Resume::Required
-            || mirror.as_ref().is_some_and(|m| m.cursor().is_some())
-            || root.has_generations()?;
-        Ok((root, mirror, resumes))
-    });
-    let ((root, mirror, _), all) =
-        party.report("open", look, |(_, m, resumes)| (m.is_some(), *resumes))?;
-    let refusal = if all.iter().any(|(has, _)| *has != mirror.is_some()) {
-        Some(Error::invalid(
-            "some ranks have a mirror, and some have none",
-        ))
-    } else {
-        (!all.iter().any(|(_, resumes)| *resumes)).then(|| nothing_to_resume(config))
-    };
-    let writer = refusal.map_or_else(|| take_lease(config, &root.path, env, mirror.as_ref()), Err);
-    let (mut writer, attempts) = party.report("the lease", writer, |w| w.attempt.clone())?;
-    writer.attempt = attempts.into_iter().next().unwrap_or_default();
-    let mut links = Links { party, mirror };
-    let workspace = writer.workspace().clone();
-    links.stop_waiting_when(move || workspace.is_asked_to_stop());
-    Ok((writer, links))
-}
-
-pub(crate) fn nothing_to_resume(config: &Config) -> Error {
+pub(super) fn nothing_to_resume(config: &Config) -> Error {
     let nor = config
         .mirror
         .as_ref()
@@ -77,7 +96,12 @@ pub(crate) fn nothing_to_resume(config: &Config) -> Error {
     ))
 }
 
-fn take_lease(config: &Config, path: &Path, env: Env, mirror: Option<&Mirror>) -> Result<Writer> {
+fn take_lease(
+    config: &Config,
+    path: &Path,
+    env: Env,
+    mirror: Option<&Mirror>,
+) -> Result<LeasedRoot> {
     let refuse = |root, cursor: Option<u64>| match cursor {
         Some(cursor) if config.resume == Resume::Never => {
             let cursor = cursor as usize;
@@ -89,18 +113,21 @@ fn take_lease(config: &Config, path: &Path, env: Env, mirror: Option<&Mirror>) -
         refuse(mirror.address().as_path(), mirror.cursor())?;
         mirror.probe()?;
     }
-    let writer = Writer::open(path, env, config.retention)?;
-    refuse(writer.root().path.to_path_buf(), writer.listed_cursor())?;
+    let leased = LeasedRoot::open(path, env)?;
+    refuse(
+        leased.root.path.to_path_buf(),
+        leased.found.cursors().next(),
+    )?;
     if let Some(mirror) = mirror.filter(|mirror| mirror.cursor().is_none()) {
         let address = mirror.address();
-        if let Some(held @ 1..) = last_mirrored(writer.root(), &address.to_string()) {
+        if let Some(steps @ 1..) = last_mirrored(&leased.root, &address.to_string()) {
             events::warn(&format!(
-                "the mirror {address} held {held} steps and is empty now, so this run fills it \
+                "the mirror {address} held {steps} steps and is empty now, so this run fills it \
                  anew; if its file system is not mounted, end the run and mount it"
             ));
         }
     }
-    Ok(writer)
+    Ok(leased)
 }
 
 /// How many steps the journal last saw in this mirror.

@@ -1,146 +1,195 @@
-//! The start of an attempt: compare, verify, decode, restore, and only then change the root.
+//! The start of an attempt: select, decode, restore, and only then change the root.
 
-use super::open::{Links, nothing_to_resume};
-use super::select::search;
+use bytes::Bytes;
+
+use super::open::nothing_to_resume;
+use super::select::{Selection, select};
 use crate::checkpoint::adapter::Adapter;
-use crate::checkpoint::commit::committer::Publisher;
 use crate::checkpoint::config::Config;
 use crate::checkpoint::config::options::Resume;
-use crate::checkpoint::identity::compatibility::{Accepted, Admission};
+use crate::checkpoint::damage::{report_fallback, with_step_names};
+use crate::checkpoint::identity::compatibility::{Accepted, Compatibility};
 use crate::checkpoint::identity::job;
 use crate::checkpoint::identity::job::Job;
-use crate::checkpoint::ranks::collective::Party;
+use crate::checkpoint::ranks::collective::Collective;
+use crate::checkpoint::reporter::Reporter;
 use crate::checkpoint::stored::Artifacts;
-use crate::events::{self, Event};
+use crate::events::Event;
 use crate::looper::Plan;
-use crate::store::{Found, Strangers, Whole};
-use crate::{Damage, Difference, Error, Result, state};
+use crate::mirror::{Mirror, Recovery};
+use crate::store::{Current, LeasedRoot, Loaded, Root, RunSettings, Strangers, Verified, Writer};
+use crate::{Difference, Error, Result, events, state};
 
-/// Where an attempt starts.
-pub(crate) struct Prepared {
+/// A run that is ready for its next step.
+pub(crate) struct Resumed {
+    pub(crate) writer: Writer,
     pub(crate) cursor: usize,
     /// What `allow_changes` let pass.
     pub(crate) changed: Vec<Difference>,
 }
 
-pub(crate) fn prepare<A: Adapter + ?Sized>(
-    publisher: &Publisher,
-    config: &mut Config,
-    links: &mut Links,
-    adapter: &mut A,
-    plan: &Plan,
-) -> Result<Prepared> {
-    let record = |event| publisher.journal.record(&event);
-    let listed = publisher.core().writer.listed_cursor().unwrap_or(0);
-    let message = format!("preparing {}", publisher.root.path.display());
-    record(Event::new("checkpoint_prepare", listed, message).with("steps", plan.len()));
-    let rejected = |mut error: Error| {
-        if let Error::Corrupt { damage, .. } = &mut error {
-            name_steps(damage, plan);
-        }
-        record(Event::failure(
-            "checkpoint_prepare_rejected",
-            listed,
-            &error,
-        ));
-        error
-    };
+/// The parts of an open checkpoint that a resume works with.
+pub(crate) struct Restorer<'a> {
+    pub(crate) config: &'a mut Config,
+    pub(crate) collective: &'a mut Collective,
+    pub(crate) mirror: Option<&'a mut Mirror>,
+    pub(crate) reporter: &'a Reporter,
+    pub(crate) plan: &'a Plan,
+}
 
-    let job =
-        (adapter.identity()).and_then(|identity| Job::new(identity, plan, links.party.0.as_ref()));
-    let job = job.and_then(|job| Ok((job.encode()?, job)));
-    let ((job_bytes, job), lengths) =
-        (links.party.report("the plan", job, |_| plan.len())).map_err(rejected)?;
-    let begin = |party: &mut Party, cursor: u64| {
-        let begun = publisher.core().writer.begin(job_bytes);
-        party.confirm("the start", begun)?;
-        let strangers = match cursor < plan.len() as u64 {
+impl Restorer<'_> {
+    /// Takes the job to the newest whole generation, if there is one, and begins to write the root.
+    pub(crate) fn resume(
+        mut self,
+        leased: LeasedRoot,
+        attempt: String,
+        adapter: &mut (impl Adapter + ?Sized),
+    ) -> Result<Resumed> {
+        let (plan, journal, retention) = (self.plan, &self.reporter.journal, self.config.retention);
+        let listed = leased.found.cursors().next().unwrap_or(0);
+        let message = format!("preparing {}", leased.root.path.display());
+        journal
+            .record(&Event::new("checkpoint_prepare", listed, message).with("steps", plan.len()));
+        let rejected = |error| {
+            let error = with_step_names(error, plan);
+            journal.record(&Event::failure(
+                "checkpoint_prepare_rejected",
+                listed,
+                &error,
+            ));
+            error
+        };
+
+        let (job, bytes) = self.job(adapter).map_err(rejected)?;
+        let run = RunSettings {
+            job: bytes,
+            attempt,
+            retention,
+        };
+        let Selection {
+            listing,
+            found,
+            passed_over,
+        } = self.select(&leased, &job).map_err(rejected)?;
+        let Some((loaded, accepted)) = found else {
+            return Ok(Resumed {
+                writer: self.begin(leased, listing, None, run).map_err(rejected)?,
+                cursor: 0,
+                changed: Vec::new(),
+            });
+        };
+
+        let (head, surplus) = (
+            loaded.generation.clone(),
+            retention.surplus_of(&leased.found),
+        );
+        let (cursor, table) = (head.listed.cursor, head.table.clone());
+        report_fallback(passed_over, cursor, plan, |event| journal.record(&event));
+        journal.record(&topology_event(cursor, &accepted, self.config));
+        journal.record(&restore_event(cursor, &accepted.changed));
+        let restored = leased.explain(self.restore(&leased.root, adapter, loaded));
+        let writer = (self.collective.confirm("the restore", restored))
+            .and_then(|()| self.begin(leased, listing, Some(head), run))
+            .inspect_err(|e| {
+                journal.record(&Event::failure("checkpoint_restore_failed", cursor, e))
+            })?;
+
+        let message = format!("resumed after {cursor} of {} steps", plan.len());
+        let event = Event::new("checkpoint_restore_complete", cursor, message);
+        journal.record(&event.with("artifacts", table.size()));
+        if !surplus.is_empty() && (cursor as usize) < plan.len() {
+            events::warn(&format!(
+                "this run keeps fewer generations than the last, so its first commit drops those after these steps: {}",
+                events::list(&surplus)
+            ));
+        }
+        self.reporter.progress.note_resumed(cursor as usize, table);
+        Ok(Resumed {
+            writer,
+            cursor: cursor as usize,
+            changed: accepted.changed,
+        })
+    }
+
+    /// This run's identity and plan, and their stored form. All ranks must have as many steps.
+    fn job(&mut self, adapter: &(impl Adapter + ?Sized)) -> Result<(Job, Bytes)> {
+        let job = adapter.identity().and_then(|identity| {
+            let (identity, plan) = (self.collective.identify(identity)?, self.plan.clone());
+            let job = Job { identity, plan };
+            job.encode().map(|bytes| (job, bytes))
+        });
+        let own = self.plan.len();
+        let (job, lengths) = self.collective.report("the plan", job, |_| own)?;
+        match lengths
+            .into_iter()
+            .enumerate()
+            .find(|(_, steps)| *steps != own)
+        {
+            None => Ok(job),
+            Some((rank, steps)) => {
+                let reason = format!("its plan has {steps} steps, and this one {own}");
+                Err(Error::Rank { rank, reason })
+            }
+        }
+    }
+
+    fn select(&mut self, leased: &LeasedRoot, job: &Job) -> Result<Selection> {
+        let recovery = Recovery::new(leased, self.mirror.as_deref_mut());
+        let (root, config) = (&leased.root, &mut *self.config);
+        let compatibility = &mut Compatibility { root, config, job };
+        let selection = select(
+            recovery,
+            self.collective,
+            compatibility,
+            &self.reporter.journal,
+        );
+        let selection = leased.explain(selection)?;
+        if selection.found.is_none() && self.config.resume == Resume::Required {
+            return Err(nothing_to_resume(self.config));
+        }
+        Ok(selection)
+    }
+
+    fn restore<A: Adapter + ?Sized>(
+        &self,
+        root: &Root,
+        adapter: &mut A,
+        mut loaded: Loaded,
+    ) -> Result<()> {
+        let state = state::from_value(job::take_state(root, &mut loaded)?)?;
+        let table = loaded.generation.table.clone();
+        adapter.restore(state, Artifacts::new(&self.reporter.progress.reader, table))
+    }
+
+    fn begin(
+        &mut self,
+        leased: LeasedRoot,
+        listing: Current,
+        head: Option<Verified>,
+        run: RunSettings,
+    ) -> Result<Writer> {
+        let cursor = head.as_ref().map_or(0, |head| head.listed.cursor);
+        let writer = Writer::begin(leased, listing, head, run);
+        let writer = self.collective.confirm("the start", writer)?;
+        let strangers = match cursor < self.plan.len() as u64 {
             true => Strangers::Remove,
             false => Strangers::Keep,
         };
-        publisher.handle.shelf().remove_old_scratch(strangers);
-        Ok(())
-    };
-    if let Some(rank) = lengths.iter().position(|steps| *steps != plan.len()) {
-        let reason = format!(
-            "its plan has {} steps, and this one {}",
-            lengths[rank],
-            plan.len()
-        );
-        return Err(rejected(Error::Rank { rank, reason }));
+        self.reporter.progress.reader.remove_old_scratch(strangers);
+        Ok(writer)
     }
+}
 
-    // Before the mirror adds generations.
-    let surplus = publisher.core().writer.surplus();
-    let (root, job) = (&publisher.root, &job);
-    let found = search(
-        &mut publisher.core().writer,
-        links,
-        &mut Admission { root, config, job },
-        record,
-    );
-    let Some((found, accepted)) = found.map_err(rejected)? else {
-        if config.resume == Resume::Required {
-            return Err(rejected(nothing_to_resume(config)));
-        }
-        begin(&mut links.party, 0).map_err(rejected)?;
-        return Ok(Prepared {
-            cursor: 0,
-            changed: Vec::new(),
-        });
-    };
-
-    let Found { whole, passed_over } = found;
-    let cursor = whole.generation.manifest.cursor;
-    report_fallback(passed_over, cursor, plan, record);
-    record(topology_event(cursor, &accepted, config));
-    let (message, changed) = match &accepted.changed[..] {
-        [] => (format!("restoring {cursor}"), false),
-        list => (
-            format!(
-                "restoring {cursor} with allowed changes: {}",
-                events::list(list)
-            ),
-            true,
+fn restore_event(cursor: u64, changed: &[Difference]) -> Event {
+    let message = match changed {
+        [] => format!("restoring {cursor}"),
+        list => format!(
+            "restoring {cursor} with allowed changes: {}",
+            events::list(list)
         ),
     };
     let event = Event::new("checkpoint_restore_begin", cursor, message);
-    record(event.with("changed", &accepted.changed).warn_if(changed));
-
-    let table = whole.generation.table.clone();
-    let restored = restore(publisher, adapter, whole).map_err(|e| publisher.workspace.explain(e));
-    let restored = links
-        .party
-        .confirm("the restore", restored)
-        .and_then(|()| begin(&mut links.party, cursor));
-    restored.inspect_err(|e| record(Event::failure("checkpoint_restore_failed", cursor, e)))?;
-    let message = format!("resumed after {cursor} of {} steps", plan.len());
-    record(
-        Event::new("checkpoint_restore_complete", cursor, message).with("artifacts", table.size()),
-    );
-    if !surplus.is_empty() && (cursor as usize) < plan.len() {
-        events::warn(&format!(
-            "this run keeps fewer generations than the last, so its first commit drops those after these steps: {}",
-            events::list(&surplus)
-        ));
-    }
-    publisher.handle.note_resumed(cursor as usize, table);
-    Ok(Prepared {
-        cursor: cursor as usize,
-        changed: accepted.changed,
-    })
-}
-
-fn restore<A: Adapter + ?Sized>(
-    publisher: &Publisher,
-    adapter: &mut A,
-    mut whole: Whole,
-) -> Result<()> {
-    let state = state::from_value(job::take_state(&publisher.root, &mut whole)?)?;
-    adapter.restore(
-        state,
-        Artifacts::new(publisher.handle.shelf(), whole.generation.table),
-    )
+    event.with("changed", changed).warn_if(!changed.is_empty())
 }
 
 fn topology_event(cursor: u64, accepted: &Accepted, config: &Config) -> Event {
@@ -153,37 +202,4 @@ fn topology_event(cursor: u64, accepted: &Accepted, config: &Config) -> Event {
         .with("current", &config.devices)
         .with("same_gpus", accepted.same_gpus)
         .warn_if(!accepted.same_gpus)
-}
-
-/// Says of each damaged generation that the one at `cursor` is used instead.
-pub(crate) fn report_fallback(
-    passed_over: Vec<(u64, Vec<Damage>)>,
-    cursor: u64,
-    plan: &Plan,
-    report: impl Fn(Event),
-) {
-    for (damaged, mut damage) in passed_over {
-        name_steps(&mut damage, plan);
-        let reason = events::list(&damage);
-        let message = format!(
-            "the generation after {damaged} steps is damaged, so {cursor} is used: {reason}"
-        );
-        let event = Event::new("checkpoint_fallback", cursor, message);
-        report(
-            event
-                .with("damaged", damaged)
-                .with("reason", reason)
-                .warn_if(true),
-        );
-    }
-}
-
-/// The store knows the steps that made damaged artifacts only by position.
-pub(crate) fn name_steps(damage: &mut [Damage], plan: &Plan) {
-    for artifact in damage.iter_mut().flat_map(|damage| &mut damage.artifacts) {
-        artifact.step_name = plan
-            .steps()
-            .get(artifact.step as usize)
-            .map(ToString::to_string);
-    }
 }

@@ -241,7 +241,9 @@ fn replaced_writer_cannot_remove_its_successors_scratch_space() {
     machine.put_file(&file, b"not yet committed");
     first
         .handle
-        .shelf()
+        .0
+        .progress
+        .reader
         .remove_old_scratch(crate::store::Strangers::Remove);
     assert_eq!(machine.files(&file).len(), 1);
 }

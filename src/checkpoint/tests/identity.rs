@@ -120,10 +120,10 @@ fn allowed_change_is_logged_and_recorded_in_the_next_manifest() {
 
     let root = store::Root::new(ROOT.as_ref(), machine.process().env()).unwrap();
     let changed = || {
-        store::read_newest(&root)
+        store::load_newest(&root)
             .unwrap()
             .unwrap()
-            .whole
+            .loaded
             .generation
             .manifest
             .notes["changed"]
@@ -141,8 +141,7 @@ fn allowed_change_is_logged_and_recorded_in_the_next_manifest() {
 fn plan_is_part_of_the_identity_and_cannot_be_allowed_to_change() {
     let machine = machine_at(3, 4);
     let (found, _) = refusal(&machine, Toy::new(), |toy| {
-        let checkpoint =
-            Checkpoint::open_in(config().allow_changes(["*"]), machine.process().env())?;
+        let checkpoint = open_in(config().allow_changes(["*"]), machine.process().env())?;
         Looper::new(Plan::named("layer", ["0", "mlp"])?)
             .with(checkpoint)
             .start(toy)

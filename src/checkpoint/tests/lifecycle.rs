@@ -116,7 +116,7 @@ fn bad_settings_are_refused_before_the_root_is_made() {
     for (config, message) in cases {
         let used = machine();
         assert_says(
-            Checkpoint::open_in(config, used.process().env()).unwrap_err(),
+            open_in(config, used.process().env()).unwrap_err(),
             &[message],
         );
         assert_eq!(used.state_hash(), machine().state_hash());
@@ -273,7 +273,7 @@ fn checkpoint_refuses_calls_out_of_order() {
         (false, "before it was started"),
         (true, "not called at boundary 2"),
     ] {
-        let checkpoint = Checkpoint::open_in(config(), machine().process().env()).unwrap();
+        let checkpoint = open_in(config(), machine().process().env()).unwrap();
         let result = Looper::new(plan(4))
             .with(Careless(checkpoint, starts))
             .run(&mut Toy::new(), Toy::step);

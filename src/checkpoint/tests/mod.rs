@@ -21,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 use super::snapshot::load_in;
 use crate::limits::SMALL_BYTES;
+use crate::sys::env::Env;
 use crate::sys::sim::{Call, Fault, Locks, Loss, Machine, Op, SimProcess};
 use crate::test_support::{assert_says, logged, noise, warnings};
 use crate::*;
@@ -157,7 +158,7 @@ fn looper<J: Adapter>(
     config: Config,
     steps: usize,
 ) -> Result<Looper<'static, J>> {
-    Ok(Looper::new(plan(steps)).with(Checkpoint::open_in(config, process.env())?))
+    Ok(Looper::new(plan(steps)).with(open_in(config, process.env())?))
 }
 
 /// A toy, and its run under the caller's own loop.
@@ -171,7 +172,7 @@ struct Attempt {
 
 impl Attempt {
     fn start(process: &SimProcess, config: Config, steps: usize) -> Self {
-        let checkpoint = Checkpoint::open_in(config, process.env()).unwrap();
+        let checkpoint = open_in(config, process.env()).unwrap();
         let handle = checkpoint.handle();
         let looper = Looper::new(plan(steps)).with(checkpoint);
         let (stop, deferred, mut toy) = (looper.stop_handle(), looper.deferred(), Toy::new());
@@ -246,4 +247,9 @@ fn stored(machine: &Machine) -> BTreeMap<PathBuf, Vec<u8>> {
 
 fn object_path(digest: Digest) -> PathBuf {
     Path::new(ROOT).join(store::object_name(digest))
+}
+
+/// Opens a root in a simulated world, where there is nothing to watch.
+fn open_in(config: Config, env: Env) -> Result<Checkpoint> {
+    Checkpoint::open_in(config.watch(false), env)
 }

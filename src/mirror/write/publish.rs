@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use bytes::Bytes;
 
 use crate::mirror::bucket::Condition;
-use crate::mirror::head::{Head, Held};
+use crate::mirror::head::{Head, MirroredGeneration};
 use crate::mirror::keys::{Key, Row};
 use crate::mirror::remote::Mirror;
 use crate::mirror::{keys, transfer};
@@ -144,7 +144,7 @@ impl Mirror {
         let mut all = std::mem::take(&mut head.generations);
         all.retain(|held| held.listed.cursor != cursor);
         let position = all.partition_point(|held| held.listed.cursor > cursor);
-        all.insert(position, Held::new(new.listed, &new.manifest));
+        all.insert(position, MirroredGeneration::new(new.listed, &new.manifest));
         head.version = head.version.max(new.manifest.version);
         if position == 0 {
             head.job = Some(new.manifest.job);

@@ -9,7 +9,7 @@ use crate::mirror::address::Address;
 use crate::mirror::connection::Store;
 use crate::mirror::patience::Patience;
 use crate::mirror::remote::Mirror;
-use crate::store::{Generation, Journal, Listed, Pinned, Root};
+use crate::store::{Generation, Journal, Listed, Pinned, Root, outline};
 use crate::sys::sync;
 use crate::sys::sync::lock;
 use crate::{Error, Result};
@@ -278,12 +278,10 @@ impl UploadThread {
                 // Also if it fails, so that it cannot hold up the newest.
                 lock(&self.shared.state).owes_older = false;
                 let added =
-                    self.root
-                        .outline(listed)
-                        .and_then(|older| match self.mirror.has(&older) {
-                            true => Ok(()),
-                            false => self.add(&older),
-                        });
+                    outline(&self.root, listed).and_then(|older| match self.mirror.has(&older) {
+                        true => Ok(()),
+                        false => self.add(&older),
+                    });
                 match added {
                     Err(error @ Error::Corrupt { .. }) => events::warn(&format!(
                         "the generation after {} steps is not mirrored: {error}",

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::event::{LoggedEvent, merge};
 use crate::operate::root_at;
-use crate::store::{History, Journal, Root};
+use crate::store::{History, Journal, Root, member_roots, rank_roots};
 use crate::{Digest, Error, Result};
 
 /// How much of a journal's end is read to find where the last poll left off.
@@ -30,7 +30,7 @@ pub struct Follower {
 /// damaged root can be followed.
 pub fn follow(root: impl AsRef<Path>) -> Result<Follower> {
     let root = root_at(root.as_ref())?;
-    for member in root.members()? {
+    for member in member_roots(&root)? {
         match History::open_serial(member) {
             Ok(_) | Err(Error::Corrupt { .. }) => {}
             Err(error) => return Err(error),
@@ -48,7 +48,7 @@ impl Follower {
     /// [`Error::Storage`] if a journal cannot be read. One that is absent has no events.
     pub fn poll(&mut self) -> Result<Vec<LoggedEvent>> {
         // Each time, since the ranks of a job open their roots one by one.
-        let ranks = self.root.ranks()?;
+        let ranks = rank_roots(&self.root)?;
         if ranks.is_empty() {
             return unseen(&self.root, self.seen.entry(None).or_default());
         }

@@ -12,7 +12,7 @@ use self::event::merge;
 pub(super) use self::event::{JOURNAL_BYTES, events, parse};
 pub use self::follow::{Follower, follow};
 use super::{group, read_manifests, root_at};
-use crate::store::History;
+use crate::store::{History, rank_roots};
 use crate::{Error, Result};
 
 /// What [`log`] found.
@@ -45,7 +45,7 @@ pub struct Generation {
 /// [`Error::Corrupt`] if `CURRENT` is damaged, and [those of any root](crate::operate#errors).
 pub fn log(root: impl AsRef<Path>) -> Result<Log> {
     let root = root_at(root.as_ref())?;
-    let ranks = root.ranks()?;
+    let ranks = rank_roots(&root)?;
     let Some((_, first)) = ranks.first() else {
         return Ok(Log {
             generations: read_manifests(&root, generations)?,

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::job::Notes;
 use crate::error::IoContext;
-use crate::store::{History, Root, is_reserved, rank_name, rank_of};
+use crate::store::{History, Root, is_reserved, rank_name, rank_of, rank_roots};
 use crate::sys::env::Env;
 use crate::{Error, Result};
 
@@ -55,7 +55,7 @@ impl Search {
         let root = || Root::new(folder, Env::real());
         let has_rank = |(name, _): &(OsString, _)| name.to_str().and_then(rank_of).is_some();
         let mut ranks = match entries.iter().any(has_rank) {
-            true => root()?.ranks()?,
+            true => rank_roots(&root()?)?,
             false => Vec::new(),
         };
         // A sweep over the ranks of an adapter has such names too.

@@ -10,7 +10,7 @@ use serde::{Serialize, Serializer};
 
 use super::status::{Detail, Flag, Holder, Mirrored, State, Status, WriterCheck};
 use crate::error::IoContext;
-use crate::store::Patience;
+use crate::store::SignOfLife;
 use crate::sys::pool::Pool;
 use crate::{Error, Result, StopReason, root_path};
 
@@ -109,12 +109,13 @@ pub fn ls(
         ))
     })?;
     let roots = pool.try_map(read, |(path, read)| {
-        let status = read.and_then(
-            |(status, mut check)| match check.confirm(Patience::Pulse)? {
-                true => check.status(detail),
-                false => Ok(status),
-            },
-        );
+        let status =
+            read.and_then(
+                |(status, mut check)| match check.confirm(SignOfLife::Pulse)? {
+                    true => check.status(detail),
+                    false => Ok(status),
+                },
+            );
         Ok(ListedRoot::new(path, status))
     })?;
     Ok(Listing { roots })

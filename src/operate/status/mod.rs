@@ -19,7 +19,9 @@ use super::supervisor_records::Restarter;
 use super::{read_manifests, root_at};
 use crate::checkpoint::job::Notes;
 use crate::monitor::Pulse;
-use crate::store::{History, Journal, Manifest, Patience, Root, Sighting, Writers};
+use crate::store::{
+    History, Journal, Manifest, Root, Sighting, SignOfLife, Writers, rank_roots, size_on_disk,
+};
 use crate::{Error, Result, StopReason};
 
 /// Describes a root from `CURRENT`, one manifest and the end of the journal.
@@ -56,10 +58,10 @@ pub(super) struct WriterCheck {
 
 impl WriterCheck {
     pub(super) fn at(root: Root) -> Result<Self> {
-        let ranks = root.ranks()?;
+        let ranks = rank_roots(&root)?;
         let is_group = !ranks.is_empty();
         let roots = if is_group { ranks } else { vec![(0, root)] };
-        let sightings = roots.iter().map(|(_, root)| root.sight_writers());
+        let sightings = roots.iter().map(|(_, root)| Sighting::of(root));
         Ok(Self {
             is_group,
             sightings: sightings.collect::<Result<_>>()?,
@@ -70,12 +72,12 @@ impl WriterCheck {
     /// Looks at the writers, and waits until none is in doubt.
     pub(super) fn settled(root: &Path) -> Result<Self> {
         let mut check = Self::at(root_at(root)?)?;
-        check.confirm(Patience::Lease)?;
+        check.confirm(SignOfLife::Lease)?;
         Ok(check)
     }
 
     /// Waits for the writers that may or may not be dead, and returns whether any was not.
-    pub(super) fn confirm(&mut self, patience: Patience) -> Result<bool> {
+    pub(super) fn confirm(&mut self, patience: SignOfLife) -> Result<bool> {
         let mut changed = false;
         for ((_, root), sighting) in self.roots.iter().zip(&mut self.sightings) {
             changed |= sighting.confirm(root, patience)?;
@@ -131,7 +133,7 @@ fn of_root(
     };
     let stop = stop.filter(|_| !died && live.is_none() && !recent.has_false_start());
     let (size_bytes, size_is_estimate) = match detail.size {
-        true => root.size()?,
+        true => size_on_disk(root)?,
         false => (0, true),
     };
     let state = match () {

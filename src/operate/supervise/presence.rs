@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use crate::operate::job_roots;
 use crate::operate::supervisor_records::{FOLDER, REQUEST, Record, Supervisor, folders, remove};
-use crate::store::{Holder, Root};
+use crate::store::{Holder, Root, Writers};
 use crate::sys::sync;
 use crate::{Error, Result, events};
 
@@ -146,7 +146,7 @@ impl Heartbeat {
     /// Tells each run that opens the root. One rank tells the others.
     fn pass_on(&mut self) {
         let members = job_roots::members(&self.root).unwrap_or_default();
-        let live = |member: Root| Some((member.writers().ok()?.live?, member));
+        let live = |member: Root| Some((Writers::of(&member).ok()?.live?, member));
         if let Some((holder, member)) = members.into_iter().find_map(live)
             && !self.told.as_ref().is_some_and(|told| told.is_same(&holder))
             && holder.ask_to_stop(&member).is_ok()

@@ -9,7 +9,7 @@ use crate::operate::job_roots::jobs;
 use crate::operate::log::JOURNAL_BYTES;
 use crate::operate::status::{Detail, WriterCheck};
 use crate::operate::{LoggedEvent, State, Status, log};
-use crate::store::{Journal, Root};
+use crate::store::{Journal, Root, member_roots};
 
 /// The roots at one moment. One that cannot be read is the job's to complain of.
 #[derive(Default)]
@@ -124,7 +124,7 @@ impl JobRoot {
         let status = WriterCheck::settled(&root.path)
             .and_then(|check| check.status_and_journals(Detail::default(), &mut keep));
         let (mut members, mut attempts) = (Vec::new(), BTreeSet::new());
-        for root in root.members().unwrap_or_default() {
+        for root in member_roots(root).unwrap_or_default() {
             // A root that has no status may still have a journal.
             let read = || log::events(&root, JOURNAL_BYTES).unwrap_or_default();
             let events = journals.remove(&root.path).unwrap_or_else(read);

@@ -1,4 +1,5 @@
 //! An operator's changes to a root.
 
-pub(crate) mod gc;
-pub(crate) mod repair;
+pub(super) mod gc;
+pub(super) mod repair;
+pub(super) mod rewind;

@@ -1,23 +1,11 @@
 //! `CURRENT`: the list of retained generations, and the only commit point.
 
-use std::path::Path;
-
-use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 use super::digest::ObjectRef;
 use super::envelope;
-use super::layout::CURRENT;
 use super::version::{Format, Unreadable};
 use crate::Result;
-use crate::error::IoContext;
-use crate::store::root::Root;
-use crate::sys::disk::FileReader;
-
-/// Room for every step of the longest plan to be retained.
-const MAX_BYTES: u64 = 160 << 20;
-/// Room for thousands of generations.
-const FIRST_READ: u64 = 1 << 20;
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Current {
@@ -65,21 +53,15 @@ impl Current {
         Ok(current)
     }
 
-    /// The bytes of a root's `CURRENT` under the name `path`, if it has one.
-    pub(crate) fn read_bytes(root: &Root, path: &Path) -> Result<Option<Vec<u8>>> {
-        let read = |file: &dyn FileReader| {
-            let mut limit = FIRST_READ;
-            loop {
-                let bytes = file.prefix(limit)?;
-                // More is read only while it is JSON so far: garbage at the end costs no memory.
-                let goes_on = bytes.len() as u64 == limit
-                    && serde_json::from_slice::<IgnoredAny>(&bytes).is_err_and(|e| e.is_eof());
-                if !goes_on || limit == MAX_BYTES {
-                    return Ok(bytes);
-                }
-                limit = MAX_BYTES.min(limit * 4);
-            }
-        };
-        root.read_latest(path, read).at("read", &root.join(CURRENT))
+    /// The cursors of the generations, newest first.
+    pub(crate) fn cursors(&self) -> impl DoubleEndedIterator<Item = u64> {
+        self.generations.iter().map(|listed| listed.cursor)
+    }
+
+    /// Notes that every rank holds the generation at `cursor`.
+    pub(crate) fn agree_on(&mut self, cursor: u64) {
+        self.agreed.retain(|earlier| *earlier < cursor);
+        self.agreed.insert(0, cursor);
+        self.agreed.truncate(2);
     }
 }

@@ -37,7 +37,7 @@ impl Digest {
 }
 
 /// Whether `name` is exactly `digits` lower-case hex digits.
-pub(crate) fn is_hex(name: &str, digits: usize) -> bool {
+pub(super) fn is_hex(name: &str, digits: usize) -> bool {
     name.len() == digits && name.bytes().all(|b| matches!(b, b'0'..=b'9' | b'a'..=b'f'))
 }
 

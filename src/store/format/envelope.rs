@@ -5,12 +5,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use super::digest::Digest;
-use super::manifest::to_json;
-use super::version::{Unreadable, check_version};
-use crate::Result;
+use super::version::{Unreadable, Versioned, check_version};
+use crate::{Error, Result};
 
 /// How every such file begins.
-pub(crate) const OPENING: &[u8] = br#"{"stepkeep":"#;
+pub(super) const OPENING: &[u8] = br#"{"stepkeep":"#;
 
 /// The same in every version, so that a flipped bit in the version is damage and not news.
 #[derive(Deserialize)]
@@ -21,10 +20,9 @@ struct Envelope<'a> {
     blake3: &'a str,
 }
 
-/// Enough of any version's JSON to tell which version it is.
-#[derive(Deserialize)]
-pub(crate) struct Versioned {
-    pub(crate) version: u32,
+pub(crate) fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {
+    serde_json::to_vec(value)
+        .map_err(|error| Error::internal(format!("cannot write JSON: {error}")))
 }
 
 /// `fields` must have a `version`.

@@ -10,6 +10,8 @@ pub(crate) const OBJECTS: &str = "objects";
 pub(crate) const WORK: &str = "work";
 pub(crate) const SCRATCH: &str = "scratch";
 pub(crate) const JOURNAL: &str = "journal.jsonl";
+/// How the lines of a run's checkpoint begin in the journal. The first release knows no others as ours.
+pub(crate) const JOURNAL_OPENING: &[u8] = br#"{"event":"checkpoint_"#;
 
 /// In `work/<token>/`: who holds the folder.
 pub(crate) const LEASE: &str = "LEASE";

@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::digest::ObjectRef;
-use super::envelope::Versioned;
-use super::version::{Format, Magic, Unreadable, check_version};
-use crate::{Error, Result, wire};
+use super::envelope::to_json;
+use super::version::{Format, Magic, Unreadable, Versioned, check_version};
+use crate::{Result, wire};
 
 const MAGIC: &str = "stepkeep-manifest";
 
@@ -57,11 +57,6 @@ impl Manifest {
 /// Whether these are the first bytes of a manifest.
 pub(crate) fn begins(bytes: &[u8]) -> bool {
     bytes.starts_with(format!(r#"{{"magic":"{MAGIC}","#).as_bytes())
-}
-
-pub(crate) fn to_json(value: &impl Serialize) -> Result<Vec<u8>> {
-    serde_json::to_vec(value)
-        .map_err(|error| Error::internal(format!("cannot write JSON: {error}")))
 }
 
 /// The start of a continuation: the objects that hold its large parts. The body follows, and

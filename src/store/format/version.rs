@@ -60,7 +60,7 @@ impl<T: Into<String>> From<T> for Unreadable {
     }
 }
 
-pub(crate) fn check_version(version: u32) -> Result<(), Unreadable> {
+pub(super) fn check_version(version: u32) -> Result<(), Unreadable> {
     match version {
         0 => Err("has format version 0".into()),
         1..=NEWEST => Ok(()),
@@ -94,4 +94,10 @@ impl Magic {
             other => check_version(other).and(Err(format!("has version {other}").into())),
         }
     }
+}
+
+/// Enough of any version's JSON to tell which version it is.
+#[derive(Deserialize)]
+pub(crate) struct Versioned {
+    pub(crate) version: u32,
 }

@@ -38,100 +38,81 @@ pub(crate) struct Leftovers {
     pub(crate) in_use: Vec<(PathBuf, Process, u64)>,
 }
 
-impl Root {
-    /// The bytes under our names, and whether only a sample of the objects was measured. What
-    /// vanishes meanwhile counts as nothing.
-    pub(crate) fn size(&self) -> Result<(u64, bool)> {
-        const SAMPLE: usize = 4096;
-        let dir = self.join(OBJECTS);
-        let objects = optional(self.disk.list(&dir))
-            .at("list", &dir)?
-            .unwrap_or_default();
-        // Names are digests, so every nth is a fair sample.
-        let nth = objects.len().div_ceil(SAMPLE).max(1);
-        let sample = objects.iter().step_by(nth);
-        let sample = sum(sample.map(|(name, kind)| self.measure(&dir.join(name), *kind)))?;
-        let files = [CURRENT, JOURNAL].map(|name| self.measure(&self.join(name), Kind::File));
-        let folders = [WORK, SCRATCH].map(|name| self.measure(&self.join(name), Kind::Dir));
-        let rest = sum(files.into_iter().chain(folders))?.bytes;
-        Ok((
-            sample.bytes.saturating_mul(nth as u64).saturating_add(rest),
-            nth > 1,
-        ))
-    }
-
-    fn measure(&self, path: &Path, kind: Kind) -> Result<Amount> {
-        Ok(match kind {
-            Kind::Dir => {
-                let entries = unless_vanished(self.disk.list(path))
-                    .at("list", path)?
-                    .unwrap_or_default();
-                sum(entries
-                    .into_iter()
-                    .map(|(name, kind)| self.measure(&path.join(name), kind)))?
-            }
-            Kind::File => match unless_vanished(self.disk.stat(path)).at("look at", path)? {
-                Some(stat) => Amount {
-                    files: 1,
-                    bytes: stat.len,
-                },
-                None => Amount::default(),
-            },
-            Kind::Other => Amount { files: 1, bytes: 0 },
-        })
-    }
+/// The bytes under our names, and whether only a sample of the objects was measured. What
+/// vanishes meanwhile counts as nothing.
+pub(crate) fn size_on_disk(root: &Root) -> Result<(u64, bool)> {
+    const SAMPLE: usize = 4096;
+    let dir = root.join(OBJECTS);
+    let objects = optional(root.disk.list(&dir))
+        .at("list", &dir)?
+        .unwrap_or_default();
+    // Names are digests, so every nth is a fair sample.
+    let nth = objects.len().div_ceil(SAMPLE).max(1);
+    let sample = objects.iter().step_by(nth);
+    let sample = sum(sample.map(|(name, kind)| measure(root, &dir.join(name), *kind)))?;
+    let files = [CURRENT, JOURNAL].map(|name| measure(root, &root.join(name), Kind::File));
+    let folders = [WORK, SCRATCH].map(|name| measure(root, &root.join(name), Kind::Dir));
+    let rest = sum(files.into_iter().chain(folders))?.bytes;
+    Ok((
+        sample.bytes.saturating_mul(nth as u64).saturating_add(rest),
+        nth > 1,
+    ))
 }
 
-impl History {
-    /// It is true only of a root that has no live writer.
-    pub(crate) fn leftovers(&self) -> Result<Leftovers> {
-        let root = &self.root;
-        let (mut scratch, mut in_use) = (Amount::default(), Vec::new());
-        for (folder, owner) in scratch::folders(root, Strangers::Keep)? {
-            let amount = root.measure(&folder, Kind::Dir)?;
-            match owner {
-                Some(owner) => in_use.push((folder, owner, amount.bytes)),
-                None => scratch += amount,
-            }
-        }
-        let objects = |all: Vec<_>| {
-            sum(all
+fn measure(root: &Root, path: &Path, kind: Kind) -> Result<Amount> {
+    Ok(match kind {
+        Kind::Dir => {
+            let entries = unless_vanished(root.disk.list(path))
+                .at("list", path)?
+                .unwrap_or_default();
+            sum(entries
                 .into_iter()
-                .map(|d| root.measure(&root.object(d), Kind::File)))
-        };
-        let work = root.token_folders(WORK)?;
-        Ok(Leftovers {
-            objects: split_damage(self.unreachable().and_then(objects))?.ok(),
-            work: sum(work.iter().map(|folder| root.measure(folder, Kind::Dir)))?,
-            scratch,
-            in_use,
-        })
-    }
-
-    pub(crate) fn unreachable(&self) -> Result<Vec<Digest>> {
-        let mut reached = HashSet::new();
-        for cursor in self.cursors() {
-            reached.extend(self.outline(cursor)?.reach().map(|object| object.digest));
+                .map(|(name, kind)| measure(root, &path.join(name), kind)))?
         }
-        let mut objects = self.root.objects()?;
-        objects.retain(|digest| !reached.contains(digest));
-        Ok(objects)
-    }
+        Kind::File => match unless_vanished(root.disk.stat(path)).at("look at", path)? {
+            Some(stat) => Amount {
+                files: 1,
+                bytes: stat.len,
+            },
+            None => Amount::default(),
+        },
+        Kind::Other => Amount { files: 1, bytes: 0 },
+    })
 }
 
-impl Root {
-    /// The files in `objects/` that have names of our own form.
-    pub(crate) fn objects(&self) -> Result<Vec<Digest>> {
-        let dir = self.join(OBJECTS);
-        let files = optional(self.disk.list(&dir))
-            .at("list", &dir)?
-            .into_iter()
-            .flatten();
-        let files = files.filter(|(_, kind)| *kind == Kind::File);
-        Ok(files
-            .filter_map(|(name, _)| Digest::from_name(name.to_str()?))
-            .collect())
+/// It is true only of a root that has no live writer.
+pub(crate) fn leftovers(history: &History) -> Result<Leftovers> {
+    let root = &history.root;
+    let (mut scratch, mut in_use) = (Amount::default(), Vec::new());
+    for (folder, owner) in scratch::folders(root, Strangers::Keep)? {
+        let amount = measure(root, &folder, Kind::Dir)?;
+        match owner {
+            Some(owner) => in_use.push((folder, owner, amount.bytes)),
+            None => scratch += amount,
+        }
     }
+    let objects = |all: Vec<_>| {
+        sum(all
+            .into_iter()
+            .map(|d| measure(root, &root.object(d), Kind::File)))
+    };
+    let work = root.token_folders(WORK)?;
+    Ok(Leftovers {
+        objects: split_damage(unreachable(history).and_then(objects))?.ok(),
+        work: sum(work.iter().map(|folder| measure(root, folder, Kind::Dir)))?,
+        scratch,
+        in_use,
+    })
+}
+
+pub(crate) fn unreachable(history: &History) -> Result<Vec<Digest>> {
+    let mut reached = HashSet::new();
+    for cursor in history.cursors() {
+        reached.extend(history.outline(cursor)?.reach().map(|object| object.digest));
+    }
+    let mut objects = history.root.objects()?;
+    objects.retain(|digest| !reached.contains(digest));
+    Ok(objects)
 }
 
 fn sum(amounts: impl Iterator<Item = Result<Amount>>) -> Result<Amount> {

@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use crate::store::format::digest::{Digest, ObjectRef};
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct Refcounts {
     objects: HashMap<Digest, Reached>,
     /// Oldest first. Each has its cursor, and the stretches that end at it.
     generations: Vec<(u64, Vec<Stretch>)>,
@@ -35,7 +35,7 @@ struct Stretch {
     since: u64,
 }
 
-impl Ledger {
+impl Refcounts {
     /// Adds a head that has the old one's references, plus `added` and less `removed`.
     pub(crate) fn advance(
         &mut self,
@@ -73,7 +73,7 @@ impl Ledger {
     }
 
     /// Drops a generation other than the head, and returns the objects that none reaches now.
-    pub(crate) fn drop_generation(&mut self, cursor: u64) -> Vec<Digest> {
+    pub(super) fn drop_generation(&mut self, cursor: u64) -> Vec<Digest> {
         let Ok(position) = self.generations.binary_search_by_key(&cursor, |g| g.0) else {
             return Vec::new();
         };

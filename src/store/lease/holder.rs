@@ -3,11 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::status_file::read_pulse;
 use super::{DEAD_AFTER, RENEWED_WITHIN, Record, busy, read_record};
 use crate::error::IoContext;
 use crate::events::Event;
-use crate::store::format::layout::{JOURNAL, LEASE, STOP, WORK};
-use crate::store::journal;
+use crate::store::format::layout::{LEASE, STOP, WORK};
+use crate::store::journal::Journal;
 use crate::store::root::Root;
 use crate::sys::disk::{Create, optional};
 use crate::sys::host::{Liveness, Process};
@@ -53,32 +54,34 @@ struct Doubt {
     pulse: Option<Vec<u8>>,
 }
 
-/// What a writer in doubt is given the time for.
+/// What to wait for from a writer that may be dead.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Patience {
-    /// To renew its lease.
+pub(crate) enum SignOfLife {
+    /// A renewal of its lease.
     Lease,
-    /// To write its pulse, which is sooner, or else to renew its lease.
+    /// Its next pulse, which comes sooner, or a renewal if it writes no pulse.
     Pulse,
 }
 
-impl Root {
+impl Writers {
     /// Unlike an opener, this trusts wall clocks, to spare a wait: a wrong answer changes nothing.
-    pub(crate) fn writers(&self) -> Result<Writers> {
-        let mut sighting = self.sight_writers()?;
-        sighting.confirm(self, Patience::Lease)?;
+    pub(crate) fn of(root: &Root) -> Result<Self> {
+        let mut sighting = Sighting::of(root)?;
+        sighting.confirm(root, SignOfLife::Lease)?;
         Ok(sighting.writers())
     }
+}
 
-    pub(crate) fn sight_writers(&self) -> Result<Sighting> {
+impl Sighting {
+    pub(crate) fn of(root: &Root) -> Result<Self> {
         let (mut certain, mut doubts) = (Writers::default(), Vec::new());
-        for folder in self.token_folders(WORK)? {
-            let Some(record) = self.record(&folder)? else {
+        for folder in root.token_folders(WORK)? {
+            let Some(record) = record(root, &folder)? else {
                 continue;
             };
             let renewed_ms = record.renewed_ms;
-            let age = Duration::from_millis(self.host.wall_ms().abs_diff(renewed_ms));
-            let liveness = self.host.liveness(&record.process);
+            let age = Duration::from_millis(root.host.wall_ms().abs_diff(renewed_ms));
+            let liveness = root.host.liveness(&record.process);
             let holder = Holder {
                 process: record.process,
                 frozen: Some(age).filter(|age| liveness == Liveness::Alive && *age >= DEAD_AFTER),
@@ -89,7 +92,7 @@ impl Root {
                 Liveness::Alive => certain.live = Some(holder),
                 Liveness::Unknown if age < DEAD_AFTER => certain.live = Some(holder),
                 Liveness::Unknown if age < SKEW => doubts.push(Doubt {
-                    pulse: self.read_pulse(&holder.attempt()),
+                    pulse: read_pulse(root, &holder.attempt()),
                     holder,
                 }),
                 _ => certain.died = true,
@@ -98,17 +101,10 @@ impl Root {
         Ok(Sighting {
             certain,
             doubts,
-            time: self.host.now(),
+            time: root.host.now(),
         })
     }
 
-    fn record(&self, folder: &Path) -> Result<Option<Record>> {
-        let bytes = read_record(self, folder).at("read", &folder.join(LEASE))?;
-        Ok(bytes.and_then(|bytes| Record::decode(&bytes)))
-    }
-}
-
-impl Sighting {
     pub(crate) fn writers(&self) -> Writers {
         Writers {
             live: self.certain.live.clone(),
@@ -117,33 +113,38 @@ impl Sighting {
     }
 
     /// Settles every doubt, and returns whether a writer that counted as dead was not.
-    pub(crate) fn confirm(&mut self, root: &Root, patience: Patience) -> Result<bool> {
+    pub(crate) fn confirm(&mut self, root: &Root, sign: SignOfLife) -> Result<bool> {
         let mut changed = false;
         for doubt in std::mem::take(&mut self.doubts) {
             let pulse = (doubt.pulse).filter(|pulse| pulse.starts_with(BEATING_PULSE));
             let wait = match pulse {
-                Some(_) if patience == Patience::Pulse => PULSE_WAIT,
+                Some(_) if sign == SignOfLife::Pulse => PULSE_WAIT,
                 _ => RENEWED_WITHIN,
             };
             (root.host).sleep((self.time + wait).saturating_sub(root.host.now()));
             let has_pulsed = || {
-                let both = pulse.zip(root.read_pulse(&doubt.holder.attempt()));
+                let both = pulse.zip(read_pulse(root, &doubt.holder.attempt()));
                 both.is_some_and(|(before, now)| before != now)
             };
-            match root.record(&doubt.holder.folder)? {
+            match record(root, &doubt.holder.folder)? {
                 Some(now) if now.renewed_ms == doubt.holder.renewed_ms && !has_pulsed() => {
                     self.certain.died = true;
                 }
                 Some(_) => (self.certain.live, changed) = (Some(doubt.holder), true),
                 // It has ended in good order, or a new writer has replaced it.
                 None => {
-                    let now = root.sight_writers()?.writers();
+                    let now = Sighting::of(root)?.writers();
                     (self.certain.live, changed) = (now.live, true);
                 }
             }
         }
         Ok(changed)
     }
+}
+
+fn record(root: &Root, folder: &Path) -> Result<Option<Record>> {
+    let bytes = read_record(root, folder).at("read", &folder.join(LEASE))?;
+    Ok(bytes.and_then(|bytes| Record::decode(&bytes)))
 }
 
 impl Holder {
@@ -161,11 +162,7 @@ impl Holder {
             0,
             "an operator asked for a stop",
         );
-        let journal = root.join(JOURNAL);
-        let line = journal::line(root, &self.attempt(), &event)?;
-        root.disk
-            .write(&journal, Create::Append, &line)
-            .at("write", &journal)?;
+        Journal::add_from_outside(root, Some(&self.attempt()), &event)?;
         Ok(true)
     }
 
@@ -188,7 +185,7 @@ impl Holder {
 mod tests {
     use super::*;
     use crate::store::lease::RENEW_EVERY;
-    use crate::store::{Retention, Writer};
+    use crate::store::write::leased_root::LeasedRoot;
     use crate::sys::sim::{Locks, Machine};
 
     #[test]
@@ -196,7 +193,7 @@ mod tests {
         let machine = Machine::new(Locks::Unsupported);
         let (far, here) = (machine.process_on("far"), machine.process_on("here"));
         let paths = ["/data/a", "/data/b", "/data/c"].map(Path::new);
-        let open = |path| Writer::open(path, far.env(), Retention::default()).unwrap();
+        let open = |path| LeasedRoot::open(path, far.env()).unwrap();
         let _writers = paths.map(open);
         far.kill();
         machine.set_wall_ms(here.env().host.wall_ms() + 2 * DEAD_AFTER.as_millis() as u64);
@@ -205,10 +202,10 @@ mod tests {
             paths.map(|p| Root::new(p, here.env()).unwrap()),
             machine.now(),
         );
-        let sightings = roots.each_ref().map(|root| root.sight_writers().unwrap());
+        let sightings = roots.each_ref().map(|root| Sighting::of(root).unwrap());
         assert_eq!(machine.now(), began);
         for (root, mut sighting) in roots.iter().zip(sightings) {
-            assert!(!sighting.confirm(root, Patience::Pulse).unwrap());
+            assert!(!sighting.confirm(root, SignOfLife::Pulse).unwrap());
             let Writers { live, died } = sighting.writers();
             assert!(died && live.is_none());
         }

@@ -3,9 +3,9 @@
 //! The lock and the heartbeat only decide who *should* write. Safety comes from the fence: an
 //! opener removes every other writer's [`Workspace`] before it reads `CURRENT`.
 
-pub(crate) mod holder;
-pub(crate) mod status_file;
-pub(crate) mod workspace;
+pub(super) mod holder;
+pub(super) mod status_file;
+pub(super) mod workspace;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -15,8 +15,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use self::workspace::Workspace;
+use super::format::envelope::to_json;
 use super::format::layout::{LEASE, LOCK, RELEASED, WORK};
-use super::format::manifest::to_json;
+use super::read::uncached::read_latest;
 use super::root::Root;
 use crate::error::IoContext;
 use crate::sys::disk::{Guard, Lock, optional};
@@ -73,7 +74,7 @@ pub(crate) struct Lease {
 }
 
 impl Lease {
-    pub(crate) fn acquire(root: &Root) -> Result<Self> {
+    pub(super) fn acquire(root: &Root) -> Result<Self> {
         let mut lock = take_lock(root)?;
         let work = root.join(WORK);
         root.disk.ensure_dir(&work).at("create", &work)?;
@@ -163,7 +164,7 @@ fn named_holder(root: &Root) -> Result<Option<(Liveness, Process)>> {
 }
 
 /// `Busy` if a holder still has its lock, however silent it is: it may only be suspended.
-pub(crate) fn refuse_locked(root: &Root) -> Result<()> {
+pub(super) fn refuse_locked(root: &Root) -> Result<()> {
     match named_holder(root)? {
         Some((_, holder)) if matches!(try_lock(root)?, Lock::Taken { .. }) => {
             Err(busy(root, Some(&holder)))
@@ -204,8 +205,8 @@ pub(crate) fn busy(root: &Root, holder: Option<&Process>) -> Error {
     }
 }
 
-pub(crate) fn read_record(root: &Root, folder: &Path) -> io::Result<Option<Vec<u8>>> {
-    root.read_latest(&folder.join(LEASE), |file| file.prefix(RECORD_BYTES))
+pub(super) fn read_record(root: &Root, folder: &Path) -> io::Result<Option<Vec<u8>>> {
+    read_latest(root, &folder.join(LEASE), |file| file.prefix(RECORD_BYTES))
 }
 
 /// Watches the folders in `work/` until all are dead, and returns them. A live one is `Busy`.

@@ -3,47 +3,32 @@
 //! Neither is synced or read for recovery, so a failure to write one is passed over.
 
 use super::workspace::Workspace;
-use crate::Result;
 use crate::store::format::layout::{PULSE, WATCHED, WORK};
+use crate::store::read::uncached::read_latest;
 use crate::store::root::Root;
 use crate::sys::disk::Create;
 
 const MAX_BYTES: u64 = 4 << 20;
 
-impl Workspace {
-    /// The name of this attempt.
-    pub(crate) fn token(&self) -> &str {
-        &self.token
-    }
-
-    pub(crate) fn write_pulse(&self, bytes: &[u8]) {
-        let _ = self.replace(&self.path.join(PULSE), bytes);
-    }
-
-    /// Whether someone has looked since the last call.
-    pub(crate) fn take_watched(&self) -> bool {
-        self.root.disk.remove_file(&self.path.join(WATCHED)).is_ok()
-    }
+pub(crate) fn write_pulse(workspace: &Workspace, bytes: &[u8]) {
+    let _ = workspace.replace(&workspace.path.join(PULSE), bytes);
 }
 
-impl Root {
-    /// The tokens of the writers that have a folder, dead or alive.
-    pub(crate) fn attempts(&self) -> Result<Vec<String>> {
-        let folders = self.token_folders(WORK)?;
-        let names = folders
-            .iter()
-            .filter_map(|folder| folder.file_name()?.to_str());
-        Ok(names.map(String::from).collect())
-    }
+/// Whether someone has looked since the last call.
+pub(crate) fn take_watched(workspace: &Workspace) -> bool {
+    workspace
+        .root
+        .disk
+        .remove_file(&workspace.path.join(WATCHED))
+        .is_ok()
+}
 
-    pub(crate) fn read_pulse(&self, attempt: &str) -> Option<Vec<u8>> {
-        let path = self.join(WORK).join(attempt).join(PULSE);
-        self.read_latest(&path, |file| file.prefix(MAX_BYTES))
-            .ok()?
-    }
+pub(crate) fn read_pulse(root: &Root, attempt: &str) -> Option<Vec<u8>> {
+    let path = root.join(WORK).join(attempt).join(PULSE);
+    read_latest(root, &path, |file| file.prefix(MAX_BYTES)).ok()?
+}
 
-    pub(crate) fn say_watched(&self, attempt: &str) {
-        let path = self.join(WORK).join(attempt).join(WATCHED);
-        let _ = self.disk.write(&path, Create::New, b"");
-    }
+pub(crate) fn say_watched(root: &Root, attempt: &str) {
+    let path = root.join(WORK).join(attempt).join(WATCHED);
+    let _ = root.disk.write(&path, Create::New, b"");
 }

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use crate::error::IoContext;
-use crate::store::format::layout::{LEASE, STOP, WORK};
+use crate::store::format::layout::{CURRENT, LEASE, STOP, WORK};
+use crate::store::read::uncached::read_latest;
 use crate::store::root::Root;
-use crate::sys::disk::{Create, FileWriter, may_be_removed, optional};
+use crate::sys::disk::{Create, FileWriter, is_unsupported, may_be_removed, optional};
 use crate::{Error, Result};
 
 pub(crate) struct Workspace {
@@ -32,6 +33,11 @@ impl Workspace {
             path,
             names: AtomicU64::new(0),
         }))
+    }
+
+    /// The name of this attempt.
+    pub(crate) fn token(&self) -> &str {
+        &self.token
     }
 
     /// A path in the folder that was never used.
@@ -66,6 +72,24 @@ impl Workspace {
         temp.move_to(target)
     }
 
+    /// Gives `CURRENT` a second name that no cache has met, if it exists and can have one.
+    ///
+    /// Only the server can make a link, and it refuses one to a file that has been replaced. The
+    /// kernel then looks the name up again. So the new name leads to the newest `CURRENT`.
+    pub(crate) fn link_current(&self) -> Result<Option<PathBuf>> {
+        let (current, link) = (self.root.join(CURRENT), self.new_path("found"));
+        let disk = &self.root.disk;
+        // First, because a replaced file that has some other name could still be linked.
+        disk.revalidate(&current).at("look at", &current)?;
+        match disk.link(&current, &link) {
+            Ok(()) => Ok(Some(link)),
+            // No hard links here, or none to the file of another user.
+            Err(e) if is_unsupported(&e) || e.kind() == io::ErrorKind::PermissionDenied => Ok(None),
+            Err(e) if e.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(error).at("link", &current),
+        }
+    }
+
     /// Whether another writer has removed this folder, or has begun to.
     pub(crate) fn is_lost(&self) -> bool {
         let lease = self.root.disk.stat(&self.path.join(LEASE));
@@ -85,7 +109,7 @@ impl Workspace {
             other => matches!(other, Error::Corrupt { .. } | Error::NotFound { .. }),
         };
         let is_lost = || {
-            (self.root.read_latest(&self.path.join(LEASE), |_| Ok(())))
+            (read_latest(&self.root, &self.path.join(LEASE), |_| Ok(())))
                 .map_or_else(|error| may_be_removed(&error), |lease| lease.is_none())
         };
         // Past the cache, which may still hold the lease that a successor has removed.

@@ -10,27 +10,26 @@ use bytes::Bytes;
 use tempfile::TempDir;
 
 use super::classify::inspect;
-use super::loader::Loader;
-use super::objects::Settle;
-use super::scratch;
+use super::metadata::outline;
+use super::objects::Fsync;
 use super::scratch::Strangers;
+use super::{objects, scratch};
 use crate::error::IoContext;
 use crate::store::format::digest::{Digest, Location, ObjectRef};
 use crate::store::format::layout::{EXTRACTED, FILES, OBJECTS};
 use crate::store::hashing;
+use crate::store::lease::workspace::Workspace;
 use crate::store::root::Root;
 use crate::store::write::draft::Source;
-use crate::store::write::leased_root::Writer;
 use crate::sys::buffer::Buffer;
 use crate::sys::disk::{Create, Disk, optional};
-use crate::sys::env::Env;
 use crate::sys::process_local::ProcessLocal;
 use crate::sys::sync::lock;
 use crate::{Damage, Error, Result};
 
 pub(crate) type Sink<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
-pub(crate) struct Shelf {
+pub(crate) struct ArtifactReader {
     root: Root,
     /// The run's token. A reader has none, and never writes into the root.
     token: Option<String>,
@@ -76,8 +75,8 @@ impl Drop for Loan {
     }
 }
 
-impl Shelf {
-    pub(crate) fn for_reader(root: &Root) -> Self {
+impl ArtifactReader {
+    pub(crate) fn new(root: &Root) -> Self {
         Self {
             root: root.clone(),
             token: None,
@@ -85,18 +84,12 @@ impl Shelf {
         }
     }
 
-    pub(crate) fn for_writer(writer: &Writer) -> Self {
-        let token = Some(writer.workspace().token.clone());
-        Self {
-            token,
-            ..Self::for_reader(writer.root())
-        }
-    }
-
-    /// The same shelf over another disk: handles must outlive an abort of their writer.
-    pub(crate) fn on_disk_of(mut self, env: &Env) -> Self {
-        self.root.disk = env.disk.clone();
-        self
+    /// A reader with scratch space in the root. It gets a disk of its own, since handles must
+    /// outlive an abort of their run.
+    pub(crate) fn for_run(workspace: &Workspace, disk: Arc<dyn Disk>) -> Self {
+        let mut reader = Self::new(&workspace.root);
+        (reader.token, reader.root.disk) = (Some(workspace.token.clone()), disk);
+        reader
     }
 
     /// The caller's own folder in scratch space.
@@ -113,13 +106,13 @@ impl Shelf {
 
     /// Reads content, and checks these very bytes against their digest.
     pub(crate) fn read(&self, at: Location) -> Result<Buffer> {
-        self.steadily(at, || self.root.read(at, Settle::No))
+        self.unless_collected(at, || objects::read(&self.root, at, Fsync::No))
     }
 
     /// A plain, read-only file with the verified content: its object, or a copy if it lies in a pack.
     pub(crate) fn path(&self, at: Location) -> Result<PathBuf> {
         if at.is_whole() {
-            self.steadily(at, || self.root.verify_if_changed(at.object))?;
+            self.unless_collected(at, || objects::verify_if_changed(&self.root, at.object))?;
             return Ok(self.root.object(at.object.digest));
         }
         self.extract(at, &at.content.digest.to_string(), |sink| {
@@ -127,7 +120,7 @@ impl Shelf {
         })
     }
 
-    /// The same for a copy that [`Shelf::copy_out`] made.
+    /// A verified file with the content of a copy that [`ArtifactReader::copy_out`] made.
     pub(crate) fn path_of_copy(&self, copy: &Uncommitted, at: Location) -> Result<PathBuf> {
         match copy {
             Uncommitted::File(loan) => self
@@ -146,7 +139,7 @@ impl Shelf {
         let (at, path) = match source {
             Source::Refused(why) => return Err(Error::invalid(why)),
             Source::Placed { at, spool: None } => return Ok((*at, None)),
-            Source::Memory(blob) | Source::Held(blob) => {
+            Source::Borrowed(blob) | Source::Owned(blob) => {
                 let (digest, len) = (blob.digest(&self.root)?, blob.len() as u64);
                 let at = Location::whole(ObjectRef { digest, len });
                 let copy = match self.lend(at, |sink| blob.0.iter().try_for_each(|b| sink(b))) {
@@ -196,7 +189,7 @@ impl Shelf {
         read.at("read", &path).map(|()| bytes)
     }
 
-    /// Reads a copy that [`Shelf::copy_out`] made.
+    /// Reads a copy that [`ArtifactReader::copy_out`] made.
     pub(crate) fn read_copy(&self, copy: &Uncommitted, at: Location) -> Result<Bytes> {
         match copy {
             Uncommitted::File(loan) => self.read_file(&loan.path, at),
@@ -274,12 +267,17 @@ impl Shelf {
 
     /// The source for a file that was given as an artifact. If this root handed the path out
     /// and still holds the content, the file is not read.
-    pub(crate) fn source(&self, writer: &Writer, path: PathBuf, frozen: bool) -> Source {
+    pub(crate) fn source(
+        &self,
+        path: PathBuf,
+        frozen: bool,
+        present: impl Fn(Digest) -> Option<Location>,
+    ) -> Source {
         let copy = lock(&self.copies).by_path.get(&path).copied();
         let named = self.digest_in(&path);
         let at = match copy {
-            Some(at) => writer.present(at.object.digest).map(|_| at),
-            None => named.and_then(|digest| writer.present(digest)),
+            Some(at) => present(at.object.digest).map(|_| at),
+            None => named.and_then(present),
         };
         let expect = named.or(copy.map(|at| at.content.digest));
         match at {
@@ -312,10 +310,10 @@ impl Shelf {
     }
 
     /// Runs `read`. An object that a writer has collected since the handle was made is not damage.
-    fn steadily<T>(&self, at: Location, read: impl Fn() -> Result<T>) -> Result<T> {
+    fn unless_collected<T>(&self, at: Location, read: impl Fn() -> Result<T>) -> Result<T> {
         match read() {
             Err(Error::Corrupt { .. }) if matches!(self.is_retained(at), Ok(false)) => {
-                self.root.forget(at.object.digest);
+                self.root.health.forget(at.object.digest);
                 Err(Error::not_found(format!(
                     "these bytes are no longer in {}: the artifact was replaced or removed, and \
                      no retained generation names them",
@@ -329,12 +327,14 @@ impl Shelf {
     }
 
     fn is_retained(&self, at: Location) -> Result<bool> {
-        let hashers = hashing::pool(1)?;
-        let loader = Loader::new(&self.root, &hashers, Settle::No);
         loop {
             let current = inspect(&self.root)?;
             let listed = current.iter().flat_map(|current| &current.generations);
-            let reaches = |listed: &_| Ok(loader.outline(*listed)?.reach().any(|o| o == at.object));
+            let reaches = |listed: &_| {
+                Ok(outline(&self.root, *listed)?
+                    .reach()
+                    .any(|o| o == at.object))
+            };
             let verdict = listed
                 .map(reaches)
                 .find(|found| !matches!(found, Ok(false)));

@@ -2,24 +2,33 @@
 
 use std::path::Path;
 
+use serde::de::IgnoredAny;
+
+use super::uncached::{look_twice, read_latest};
 use crate::error::IoContext;
 use crate::store::format::current::Current;
 use crate::store::format::digest::Digest;
 use crate::store::format::envelope;
-use crate::store::format::layout::{CURRENT, JOURNAL, LOCK, OBJECTS, SCRATCH, WORK, is_token};
+use crate::store::format::layout::{
+    CURRENT, JOURNAL, JOURNAL_OPENING, LOCK, OBJECTS, SCRATCH, WORK, is_token,
+};
 use crate::store::format::version::Unreadable;
-use crate::store::journal;
 use crate::store::lease::workspace::Workspace;
 use crate::store::root::Root;
-use crate::sys::disk::{Kind, Stat, optional, unless_vanished};
+use crate::sys::disk::{FileReader, Kind, Stat, optional, unless_vanished};
 use crate::{Damage, Result};
+
+/// Room for every step of the longest plan to be retained.
+const MAX_BYTES: u64 = 160 << 20;
+/// Room for thousands of generations.
+const FIRST_READ: u64 = 1 << 20;
 
 /// Returns the root's `CURRENT`, or `None` if a new root can be made here.
 pub(crate) fn inspect(root: &Root) -> Result<Option<Current>> {
     inspect_through(root, &root.join(CURRENT))
 }
 
-/// The same for a writer behind the fence, which must never take an older `CURRENT` from a cache.
+/// Like [`inspect`], for a writer behind the fence, which must never take an older `CURRENT` from a cache.
 pub(crate) fn inspect_as_writer(workspace: &Workspace) -> Result<Option<Current>> {
     let root = &workspace.root;
     let Some(link) = workspace.link_current()? else {
@@ -31,8 +40,13 @@ pub(crate) fn inspect_as_writer(workspace: &Workspace) -> Result<Option<Current>
     current
 }
 
+/// Whether the root lists a generation.
+pub(crate) fn has_generations(root: &Root) -> Result<bool> {
+    Ok(inspect(root)?.is_some_and(|current| !current.generations.is_empty()))
+}
+
 fn inspect_through(root: &Root, current: &Path) -> Result<Option<Current>> {
-    match (root.look_twice(&root.path, |path| root.disk.stat(path)))
+    match (look_twice(root, &root.path, |path| root.disk.stat(path)))
         .at("open the root", &root.path)?
     {
         None => return Ok(None),
@@ -80,7 +94,7 @@ fn check_kinds(root: &Root) -> Result<()> {
 fn read_current(root: &Root, path: &Path) -> Result<Option<Current>> {
     let mut before = None;
     let (bytes, why) = loop {
-        let Some(bytes) = Current::read_bytes(root, path)? else {
+        let Some(bytes) = read_current_bytes(root, path)? else {
             return Ok(None);
         };
         // A cache can cut a new file to the old one's size. Damage reads the same way twice.
@@ -98,6 +112,24 @@ fn read_current(root: &Root, path: &Path) -> Result<Option<Current>> {
         true => root.unreadable(CURRENT, why),
         false => root.foreign(format!("its {CURRENT} was written by another tool")),
     })
+}
+
+/// The bytes of a root's `CURRENT` under the name `path`, if it has one.
+fn read_current_bytes(root: &Root, path: &Path) -> Result<Option<Vec<u8>>> {
+    let read = |file: &dyn FileReader| {
+        let mut limit = FIRST_READ;
+        loop {
+            let bytes = file.prefix(limit)?;
+            // More is read only while it is JSON so far: garbage at the end costs no memory.
+            let goes_on = bytes.len() as u64 == limit
+                && serde_json::from_slice::<IgnoredAny>(&bytes).is_err_and(|e| e.is_eof());
+            if !goes_on || limit == MAX_BYTES {
+                return Ok(bytes);
+            }
+            limit = MAX_BYTES.min(limit * 4);
+        }
+    };
+    read_latest(root, path, read).at("read", &root.join(CURRENT))
 }
 
 /// What a folder without `CURRENT` holds under our names.
@@ -135,6 +167,15 @@ fn traces(root: &Root) -> Result<Traces> {
 
 fn journal_is_ours(root: &Root) -> Result<Option<bool>> {
     let path = root.join(JOURNAL);
-    let start = (root.read_latest(&path, |file| file.prefix(64))).at("read", &path)?;
-    Ok(start.map(|start| journal::is_ours(&start)))
+    let start = (read_latest(root, &path, |file| file.prefix(64))).at("read", &path)?;
+    Ok(start.map(|start| is_our_journal(&start)))
+}
+
+/// Whether a file that begins like this is a journal of ours.
+fn is_our_journal(start: &[u8]) -> bool {
+    let attempt: &[u8] = br#"{"event":"attempt_ended","time_ms":"#;
+    let supervisor: &[u8] = br#"{"event":"supervisor_gave_up","time_ms":"#;
+    [JOURNAL_OPENING, attempt, supervisor]
+        .iter()
+        .any(|opening| start.starts_with(opening))
 }

@@ -5,14 +5,17 @@ use std::fs;
 use std::path::Path;
 
 use super::classify::inspect;
-use super::loader::{Generation, Loader};
-use super::objects::Settle;
+use super::metadata::{MetadataReader, outline};
+use super::objects;
+use super::objects::Fsync;
 use crate::error::IoContext;
 use crate::store::format::current::{Current, Listed};
 use crate::store::format::digest::{Location, ObjectRef};
+use crate::store::format::generation::Generation;
 use crate::store::format::layout::{CURRENT, OBJECTS, object_name};
-use crate::store::format::manifest::{Manifest, decode_parts};
+use crate::store::format::manifest::Manifest;
 use crate::store::hashing;
+use crate::store::ranks::no_root;
 use crate::store::root::Root;
 use crate::sys::buffer::Buffer;
 use crate::sys::pool::Pool;
@@ -41,13 +44,13 @@ impl History {
 
     /// A folder that is no root is an error.
     pub(crate) fn open_existing(root: Root) -> Result<Self> {
-        Self::of(inspect(&root)?.ok_or_else(|| root.absent())?, root)
+        Self::of(inspect(&root)?.ok_or_else(|| no_root(&root))?, root)
     }
 
     /// Like [`History::open_existing`], but it starts no threads: for a reader of manifests alone.
     pub(crate) fn open_serial(root: Root) -> Result<Self> {
         Ok(Self {
-            current: inspect(&root)?.ok_or_else(|| root.absent())?,
+            current: inspect(&root)?.ok_or_else(|| no_root(&root))?,
             hashers: hashing::pool(0)?,
             root,
         })
@@ -67,8 +70,7 @@ impl History {
 
     /// The cursors of the generations, oldest first.
     pub(crate) fn cursors(&self) -> Vec<u64> {
-        let oldest_first = self.current.generations.iter().rev();
-        oldest_first.map(|listed| listed.cursor).collect()
+        self.current.cursors().rev().collect()
     }
 
     /// Whether it records a generation that all ranks held.
@@ -83,21 +85,15 @@ impl History {
 
     /// What a generation consists of. Its artifacts and large parts are not read.
     pub(crate) fn outline(&self, cursor: u64) -> Result<Generation> {
-        self.loader().outline(self.listed(cursor)?)
-    }
-
-    /// A generation, with every byte verified.
-    #[cfg(test)]
-    pub(crate) fn whole(&self, cursor: u64) -> Result<crate::store::Whole> {
-        (self.loader()).whole(self.listed(cursor)?, &mut |_, _| Ok(()))
+        outline(&self.root, self.listed(cursor)?)
     }
 
     pub(crate) fn manifest(&self, cursor: u64) -> Result<Manifest> {
-        self.loader().manifest(self.listed(cursor)?)
+        MetadataReader::new(&self.root, Fsync::No).manifest(self.listed(cursor)?)
     }
 
     pub(crate) fn job(&self, manifest: &Manifest) -> Result<Buffer> {
-        self.root.read(Location::whole(manifest.job), Settle::No)
+        objects::read(&self.root, Location::whole(manifest.job), Fsync::No)
     }
 
     /// Gives a continuation's body and parts to `decode`, whose error says what is malformed.
@@ -107,23 +103,24 @@ impl History {
         wanted: Parts,
         decode: impl FnOnce(&[u8], Vec<Buffer>) -> Result<T, String>,
     ) -> Result<T> {
-        let read = |object: &ObjectRef| self.root.read(Location::whole(*object), Settle::No);
-        let unreadable = |why| {
-            self.root
-                .unreadable(&object_name(manifest.continuation.digest), why)
-        };
-        let bytes = read(&manifest.continuation)?;
-        let (parts, body) = decode_parts(&bytes).map_err(unreadable)?;
+        let read =
+            |object: &ObjectRef| objects::read(&self.root, Location::whole(*object), Fsync::No);
+        let continuation = MetadataReader::new(&self.root, Fsync::No).continuation(manifest)?;
+        let parts = &continuation.parts;
         let parts = match wanted {
-            Parts::Read => self.hashers.map(&parts, read),
+            Parts::Read => self.hashers.map(parts, read),
             // Pages that are never touched cost nothing.
             Parts::Blank => parts
                 .iter()
                 .map(|part| Buffer::zeroed(part.len as usize))
                 .collect(),
         };
-        decode(body, parts.into_iter().collect::<Result<_>>()?)
-            .map_err(|why| unreadable(why.into()))
+        let file = object_name(manifest.continuation.digest);
+        decode(
+            continuation.body(),
+            parts.into_iter().collect::<Result<_>>()?,
+        )
+        .map_err(|why| self.root.unreadable(&file, why.into()))
     }
 
     /// Whether `CURRENT` has changed since the history was opened.
@@ -157,7 +154,7 @@ impl History {
         let mut all = self.current.generations.iter().copied();
         all.find(|listed| listed.cursor == cursor).ok_or_else(|| {
             let root = self.root.path.display();
-            let retained: Vec<_> = self.cursors().into_iter().rev().collect();
+            let retained: Vec<_> = self.current.cursors().collect();
             let retained = if retained.is_empty() {
                 "none".into()
             } else {
@@ -167,9 +164,5 @@ impl History {
                 "{root} holds no generation after {cursor} steps; it retains {retained}"
             ))
         })
-    }
-
-    fn loader(&self) -> Loader<'_> {
-        Loader::new(&self.root, &self.hashers, Settle::No)
     }
 }

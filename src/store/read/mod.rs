@@ -1,9 +1,12 @@
 //! Reading a root. None of this needs the lease, or changes what a root holds.
 
-pub(crate) mod artifact_reader;
-pub(crate) mod audit;
-pub(crate) mod classify;
-pub(crate) mod history;
-pub(crate) mod loader;
-pub(crate) mod objects;
-pub(crate) mod scratch;
+pub(super) mod artifact_reader;
+pub(super) mod audit;
+pub(super) mod classify;
+pub(super) mod history;
+pub(super) mod load;
+pub(super) mod metadata;
+pub(super) mod objects;
+pub(super) mod scratch;
+pub(super) mod uncached;
+pub(super) mod verify;

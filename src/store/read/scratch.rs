@@ -2,16 +2,17 @@
 
 use std::path::{Path, PathBuf};
 
+use super::uncached::read_latest;
 use crate::error::IoContext;
+use crate::store::format::envelope::to_json;
 use crate::store::format::layout::{OWNER, SCRATCH, WORK};
-use crate::store::format::manifest::to_json;
 use crate::store::root::Root;
 use crate::sys::disk::{Create, optional};
 use crate::sys::host::{Liveness, Process};
 use crate::{Result, events};
 
 /// Creates the folder `part` of a run's scratch space, unless it exists.
-pub(crate) fn ensure(root: &Root, token: &str, part: &str) -> Result<PathBuf> {
+pub(super) fn ensure(root: &Root, token: &str, part: &str) -> Result<PathBuf> {
     let all = root.join(SCRATCH);
     let ours = all.join(token);
     let (owner, folder) = (ours.join(OWNER), ours.join(part));
@@ -90,6 +91,6 @@ pub(crate) fn remove_old(root: &Root, own_token: &str, strangers: Strangers) {
 
 fn read_owner(root: &Root, folder: &Path) -> Result<Option<Process>> {
     let path = folder.join(OWNER);
-    let bytes = (root.read_latest(&path, |file| file.prefix(4096))).at("read", &path)?;
+    let bytes = (read_latest(root, &path, |file| file.prefix(4096))).at("read", &path)?;
     Ok(bytes.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
 }

@@ -188,7 +188,7 @@ fn random_histories_keep_exactly_what_the_retained_generations_need() {
                 } else {
                     draft
                         .changes
-                        .put(&name, Source::Memory(bytes.clone().into()), cursor);
+                        .put(&name, Source::Borrowed(bytes.clone().into()), cursor);
                     model.insert(name, bytes);
                 }
             }
@@ -230,9 +230,9 @@ fn old_scratch_goes_only_once_its_process_has() {
     let attempt = || {
         let process = machine.process();
         let (writer, _) = open(&process).unwrap();
-        let shelf = Shelf::for_writer(&writer);
-        shelf.remove_old_scratch(Strangers::Remove);
-        let file = shelf.scratch().unwrap().join("deep/offload.bin");
+        let reader = ArtifactReader::for_run(writer.workspace(), process.env().disk);
+        reader.remove_old_scratch(Strangers::Remove);
+        let file = reader.scratch().unwrap().join("deep/offload.bin");
         machine.put_file(&file, b"kept");
         (process, file)
     };

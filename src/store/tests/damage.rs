@@ -4,10 +4,7 @@ use super::*;
 use crate::store::format::current;
 
 fn resume(process: &SimProcess) -> Result<(Writer, Found)> {
-    let mut writer = Writer::open(ROOT.as_ref(), process.env(), KEEP_TWO)?;
-    let found = writer.resume(&mut |_, _| Ok(()))?.unwrap();
-    writer.begin("the job".into())?;
-    Ok((writer, found))
+    resume_keeping(process, KEEP_TWO).map(|(writer, found)| (writer, found.unwrap()))
 }
 
 fn change(machine: &Machine, path: &Path, edit: impl FnOnce(&mut Vec<u8>)) {
@@ -29,7 +26,7 @@ fn cut_or_flipped_continuation_falls_back_and_is_named() {
         let digest = generation(&machine, 3).manifest.continuation.digest;
         change(&machine, &object_path(digest), edit);
         let (_, found) = resume(&machine.process()).unwrap();
-        assert_eq!(found.whole.body(), b"state 2");
+        assert_eq!(found.loaded.continuation.body(), b"state 2");
         let [(3, damage)] = &found.passed_over[..] else {
             panic!("{:?}", found.passed_over)
         };
@@ -69,8 +66,8 @@ fn verified_generation_survives_throughout_recovery_from_damage() {
     let (process, watched) = (machine.process(), machine.clone());
     process.on_any_thread(move |call| {
         if call.changes() {
-            let found = read_newest(&root(&watched)).unwrap().unwrap();
-            assert!(found.whole.generation.manifest.cursor >= 2);
+            let found = load_newest(&root(&watched)).unwrap().unwrap();
+            assert!(found.loaded.generation.manifest.cursor >= 2);
         }
         Fault::None
     });
@@ -213,9 +210,12 @@ fn closing_commit_reports_a_lost_artifact_and_mends_what_it_can() {
     assert_eq!(listed(&machine), [1]);
 
     writer.commit(&closing(&[("first", &large(1))])).unwrap();
-    let found = read_newest(&root(&machine)).unwrap().unwrap();
+    let found = load_newest(&root(&machine)).unwrap().unwrap();
     assert_eq!(
-        (found.passed_over.len(), found.whole.generation.table.size()),
+        (
+            found.passed_over.len(),
+            found.loaded.generation.table.size()
+        ),
         (0, 2)
     );
 }
@@ -231,11 +231,11 @@ fn reader_starts_again_when_the_writer_collects_under_it() {
         }
         Fault::None
     });
-    let found = read_newest(&Root::new(ROOT.as_ref(), reader.env()).unwrap())
+    let found = load_newest(&Root::new(ROOT.as_ref(), reader.env()).unwrap())
         .unwrap()
         .unwrap();
     assert_eq!(
-        (found.whole.body(), found.passed_over.len()),
+        (found.loaded.continuation.body(), found.passed_over.len()),
         (&b"state 5"[..], 0)
     );
 }
@@ -243,13 +243,13 @@ fn reader_starts_again_when_the_writer_collects_under_it() {
 #[test]
 fn handle_tells_a_collected_artifact_from_a_damaged_one() {
     let machine = machine_at(1);
-    let (table, shelf) = (
+    let (table, reader) = (
         generation(&machine, 1).table,
-        Shelf::for_reader(&root(&machine)),
+        ArtifactReader::new(&root(&machine)),
     );
     run_to(&machine, 3);
     assert!(matches!(
-        refusal(shelf.read(table["latest"].at)),
+        refusal(reader.read(table["latest"].at)),
         Error::NotFound { .. }
     ));
     change(
@@ -258,7 +258,7 @@ fn handle_tells_a_collected_artifact_from_a_damaged_one() {
         |bytes| bytes[0] ^= 1,
     );
     assert!(matches!(
-        refusal(shelf.read(table["a1"].at)),
+        refusal(reader.read(table["a1"].at)),
         Error::Corrupt { .. }
     ));
 }
@@ -292,6 +292,6 @@ fn handle_reads_an_artifact_that_was_collected_and_has_come_back() {
         }
         Fault::None
     });
-    let shelf = Shelf::for_reader(&Root::new(ROOT.as_ref(), reader.env()).unwrap());
-    assert!(*shelf.read(at).unwrap() == large(2001));
+    let reader = ArtifactReader::new(&Root::new(ROOT.as_ref(), reader.env()).unwrap());
+    assert!(*reader.read(at).unwrap() == large(2001));
 }

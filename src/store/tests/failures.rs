@@ -95,7 +95,7 @@ fn rename_that_is_applied_but_fails_loses_nothing_of_either_outcome() {
 
             let mut next = draft(4);
             for (name, bytes) in puts(3).into_iter().take(2) {
-                next.changes.put(&name, Source::Memory(bytes.into()), 2);
+                next.changes.put(&name, Source::Borrowed(bytes.into()), 2);
             }
             writer.commit(&next).unwrap();
             assert_eq!(whole_cursor(&machine.after_power_cut(Loss::All)), 4);
@@ -212,7 +212,7 @@ fn first_current_whose_sync_failed_is_published_again_at_the_next_open() {
         renamed && call.op == Op::SyncDir
     });
     refusal(open(&process));
-    let _writer = Writer::open(ROOT.as_ref(), machine.process().env(), KEEP_TWO).unwrap();
+    let _writer = LeasedRoot::open(ROOT.as_ref(), machine.process().env()).unwrap();
     // The journal may be written from now on, and without a `CURRENT` it means damage.
     let rebooted = machine.after_power_cut(Loss::All);
     assert!(rebooted.read(in_root("CURRENT")).is_some());

@@ -55,8 +55,11 @@ fn read_only_root_is_refused_as_that_and_can_still_be_read() {
             }
         });
         assert_says(refusal(open(&process)), &[ROOT, "read-only"]);
-        let found = read_newest(&Root::new(ROOT.as_ref(), process.env()).unwrap());
-        assert_eq!(found.unwrap().unwrap().whole.body(), b"state 2");
+        let found = load_newest(&Root::new(ROOT.as_ref(), process.env()).unwrap());
+        assert_eq!(
+            found.unwrap().unwrap().loaded.continuation.body(),
+            b"state 2"
+        );
     }
 }
 

@@ -12,8 +12,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::read::classify::inspect;
-use super::read::loader::Loader;
-use super::read::objects::Settle;
 use super::*;
 use crate::limits::SMALL_BYTES;
 use crate::sys::sim::{Fault, Locks, Loss, Machine, Op, SimProcess};
@@ -26,13 +24,35 @@ const KEEP_TWO: Retention = Retention {
     keep_every: None,
 };
 
+/// Opens the root, and goes on from its newest whole generation.
+fn resume_keeping(process: &SimProcess, retention: Retention) -> Result<(Writer, Option<Found>)> {
+    let leased = LeasedRoot::open(ROOT.as_ref(), process.env())?;
+    let (listing, mut verifier) = (leased.found.clone(), leased.verifier());
+    let found = first_whole(&listing.generations, |listed| {
+        split_damage(load(&mut verifier, listed, &mut |_, _| Ok(())))
+    });
+    let (loaded, passed_over) = leased.explain(found)?;
+    if loaded.is_none() {
+        leased.explain(refuse_damage(&leased.root, &passed_over))?;
+    }
+    let head = loaded.as_ref().map(|loaded| loaded.generation.clone());
+    let run = RunSettings {
+        job: "the job".into(),
+        attempt: leased.workspace().token().into(),
+        retention,
+    };
+    let found = loaded.map(|loaded| Found {
+        loaded,
+        passed_over,
+    });
+    Ok((Writer::begin(leased, listing, head, run)?, found))
+}
+
 fn open_keeping(process: &SimProcess, retention: Retention) -> Result<(Writer, u64)> {
-    let mut writer = Writer::open(ROOT.as_ref(), process.env(), retention)?;
-    let found = writer.resume(&mut |_, _| Ok(()))?;
-    writer.begin("the job".into())?;
+    let (writer, found) = resume_keeping(process, retention)?;
     Ok((
         writer,
-        found.map_or(0, |found| found.whole.generation.manifest.cursor),
+        found.map_or(0, |found| found.loaded.generation.manifest.cursor),
     ))
 }
 
@@ -59,7 +79,7 @@ fn draft_of(cursor: u64, artifacts: &[(&str, &[u8])]) -> Draft {
     for (name, bytes) in artifacts {
         draft
             .changes
-            .put(name, Source::Memory(bytes.to_vec().into()), cursor - 1);
+            .put(name, Source::Borrowed(bytes.to_vec().into()), cursor - 1);
     }
     draft
 }
@@ -83,7 +103,7 @@ fn draft(cursor: u64) -> Draft {
     let mut draft = draft_of(cursor, &puts.each_ref().map(|(n, b)| (&**n, &**b)));
     draft
         .parts
-        .push(Source::Memory(noise(cursor + 3000, 300).into()));
+        .push(Source::Borrowed(noise(cursor + 3000, 300).into()));
     draft
 }
 
@@ -106,8 +126,8 @@ fn root(machine: &Machine) -> Root {
 }
 
 fn artifacts(machine: &Machine, table: &Table) -> BTreeMap<String, Vec<u8>> {
-    let shelf = Shelf::for_reader(&root(machine));
-    let read = |entry: &Entry| shelf.read(entry.at).unwrap().to_vec();
+    let reader = ArtifactReader::new(&root(machine));
+    let read = |entry: &Entry| reader.read(entry.at).unwrap().to_vec();
     table
         .iter()
         .map(|(name, entry)| (name.to_string(), read(entry)))
@@ -117,12 +137,19 @@ fn artifacts(machine: &Machine, table: &Table) -> BTreeMap<String, Vec<u8>> {
 /// The cursor that a reader finds. It must need no fallback, and hold the usual run's bytes.
 #[track_caller]
 fn whole_cursor(machine: &Machine) -> u64 {
-    let Some(Found { whole, passed_over }) = read_newest(&root(machine)).unwrap() else {
+    let Some(Found {
+        loaded: whole,
+        passed_over,
+    }) = load_newest(&root(machine)).unwrap()
+    else {
         return 0;
     };
     assert!(passed_over.is_empty(), "{passed_over:?}");
     let cursor = whole.generation.manifest.cursor;
-    assert_eq!(whole.body(), format!("state {cursor}").as_bytes());
+    assert_eq!(
+        whole.continuation.body(),
+        format!("state {cursor}").as_bytes()
+    );
     assert_eq!(*whole.parts[0], noise(cursor + 3000, 300));
     let expected: BTreeMap<_, _> = (1..=cursor).flat_map(puts).collect();
     assert!(artifacts(machine, &whole.generation.table) == expected);
@@ -139,14 +166,9 @@ fn listed(machine: &Machine) -> Vec<u64> {
 }
 
 fn generation(machine: &Machine, cursor: u64) -> Generation {
-    let (root, hashers) = (root(machine), hashing::pool(1).unwrap());
-    let current = inspect(&root).unwrap().unwrap();
-    let listed = current
-        .generations
-        .iter()
-        .find(|listed| listed.cursor == cursor);
-    Loader::new(&root, &hashers, Settle::No)
-        .outline(*listed.unwrap())
+    History::open(root(machine))
+        .unwrap()
+        .outline(cursor)
         .unwrap()
 }
 

@@ -38,7 +38,7 @@ fn gc_leaves_a_suspended_job_its_place() {
         let suspended = machine.process_on("alpha");
         let (mut writer, _) = open(&suspended).unwrap();
         suspended.pause();
-        assert_says(refusal(root(&machine).collect_garbage()), &["on alpha"]);
+        assert_says(refusal(collect_garbage(&root(&machine))), &["on alpha"]);
         writer.commit(&draft(1)).unwrap();
     }
 }
@@ -57,7 +57,7 @@ fn gc_on_a_full_disk_removes_nothing_once_a_client_of_it_has_come() {
             false => Fault::None,
         }
     });
-    refusal(root_of(&full).collect_garbage());
+    refusal(collect_garbage(&root_of(&full)));
     assert!(stored(&machine) == before);
 }
 
@@ -147,7 +147,7 @@ fn current_that_was_read_cut_short_once_is_no_damage() {
 /// Makes a scratch file, and closes the root.
 fn scratch_file(machine: &Machine, process: &SimProcess) -> PathBuf {
     let (writer, _) = open(process).unwrap();
-    let file = Shelf::for_writer(&writer)
+    let file = ArtifactReader::for_run(writer.workspace(), process.env().disk)
         .scratch()
         .unwrap()
         .join("offload");
@@ -161,10 +161,10 @@ fn scratch_of_a_process_elsewhere_stays_until_it_exits() {
     let exporter = machine.process_on("alpha");
     let file = scratch_file(&machine, &exporter);
     exporter.pause();
-    root(&machine).collect_garbage().unwrap();
+    collect_garbage(&root(&machine)).unwrap();
     assert!(machine.read(&file).is_some());
     exporter.exit();
-    root(&machine).collect_garbage().unwrap();
+    collect_garbage(&root(&machine)).unwrap();
     assert!(machine.read(&file).is_none());
 }
 
@@ -202,9 +202,7 @@ fn gc_needs_no_room_on_a_local_disk() {
     let _writer = open(&killed).unwrap();
     killed.kill();
     put_garbage(&machine);
-    root_of(&on_full_disk(&machine, "nothing helps"))
-        .collect_garbage()
-        .unwrap();
+    collect_garbage(&root_of(&on_full_disk(&machine, "nothing helps"))).unwrap();
     assert!(machine.read(file).is_none() && machine.files(in_root("work")).is_empty());
     assert_exactly_reachable(&machine);
     assert_eq!(whole_cursor(&machine.after_power_cut(Loss::All)), 2);
@@ -219,13 +217,13 @@ fn gc_on_a_full_shared_disk_removes_objects_only_behind_the_fence() {
     put_garbage(&machine);
     let (before, full) = (stored(&machine), on_full_disk(&machine, "offload"));
     assert_says(
-        refusal(root_of(&full).collect_garbage()),
+        refusal(collect_garbage(&root_of(&full))),
         &["No space left"],
     );
     assert!(stored(&machine) == before);
 
     exporter.exit();
-    root_of(&full).collect_garbage().unwrap();
+    collect_garbage(&root_of(&full)).unwrap();
     assert!(machine.read(file).is_none());
     assert_exactly_reachable(&machine);
 }

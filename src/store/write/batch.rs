@@ -1,6 +1,6 @@
 //! Turns content into synced files in the workspace, skipping what the root already has.
 //!
-//! The hashers run ahead of the lanes that write. Files are synced only once many are written,
+//! The hashers run ahead of the threads that write. Files are synced only once many are written,
 //! so that the disk is never idle in between.
 //!
 //! Another thread may write to the caller's memory meanwhile. So a name always comes from a copy
@@ -13,21 +13,21 @@ use std::sync::{Arc, Mutex, OnceLock};
 use bytes::Bytes;
 use indexmap::IndexMap;
 
+use super::artifact_file;
 use super::draft::{Blob, Source};
-use super::object_writer::{Lanes, Written};
+use super::object_writer::{ObjectWriter, Written};
 use crate::error::IoContext;
 use crate::limits::SMALL_BYTES;
 use crate::store::format::digest::{Digest, Location, ObjectRef};
-use crate::store::gc::refcounts::Ledger;
+use crate::store::gc::refcounts::Refcounts;
 use crate::store::lease::workspace::{Temp, Workspace};
 use crate::store::root::Root;
-use crate::sys::buffer::Buffer;
-use crate::sys::disk::{FileReader, FileWriter, Kind};
+use crate::sys::disk::FileWriter;
 use crate::sys::pool::Pool;
 use crate::sys::sync::lock;
 use crate::{Error, Result, events};
 
-/// A pack stays while any artifact in it does, so its size bounds what one artifact can pin.
+/// A pack stays while any artifact in it does, so its size bounds what one artifact can keep on the disk.
 /// Several small ones are also hashed and written at once.
 const PACK_BYTES: usize = 4 << 20;
 /// How much of the caller's small artifacts is copied before their packs are written.
@@ -55,7 +55,7 @@ struct Content<'a> {
 /// A small artifact: its position among the items, its bytes, and where its name lies now.
 type Small<'a> = (usize, Content<'a>, Option<Location>);
 
-/// Gives the lanes an answer for each blob that was not hashed, even after a panic.
+/// Gives the writing threads an answer for each blob that was not hashed, even after a panic.
 struct Answers<'a>(&'a [(Content<'a>, OnceLock<Option<Digest>>)]);
 
 impl Drop for Answers<'_> {
@@ -67,8 +67,8 @@ impl Drop for Answers<'_> {
 pub(crate) struct Batch<'a> {
     workspace: &'a Workspace,
     hashers: &'a Pool,
-    lanes: &'a Lanes,
-    ledger: &'a Ledger,
+    writer: &'a ObjectWriter,
+    refcounts: &'a Refcounts,
     unsynced: Vec<(Arc<Temp>, Box<dyn FileWriter>)>,
     files: Files,
 }
@@ -80,22 +80,26 @@ impl<'a> Batch<'a> {
     pub(crate) fn new(
         workspace: &'a Workspace,
         hashers: &'a Pool,
-        lanes: &'a Lanes,
-        ledger: &'a Ledger,
+        writer: &'a ObjectWriter,
+        refcounts: &'a Refcounts,
     ) -> Self {
         Self {
             workspace,
             hashers,
-            lanes,
-            ledger,
+            writer,
+            refcounts,
             unsynced: Vec::new(),
             files: Files::new(),
         }
     }
 
+    pub(crate) fn root(&self) -> &Root {
+        &self.workspace.root
+    }
+
     /// Whether a commit of this batch may name the object.
     pub(crate) fn has(&self, digest: Digest) -> bool {
-        self.files.contains_key(&digest) || self.ledger.is_present(digest)
+        self.files.contains_key(&digest) || self.refcounts.is_present(digest)
     }
 
     /// Stores each item, and says where it lies.
@@ -104,12 +108,12 @@ impl<'a> Batch<'a> {
         for (position, item) in items.iter().enumerate() {
             let borrowed = item.source.is_borrowed();
             match item.source {
-                Source::Memory(blob) | Source::Held(blob)
+                Source::Borrowed(blob) | Source::Owned(blob)
                     if item.artifact && blob.len() < SMALL_BYTES =>
                 {
                     small.push((position, Content { blob, borrowed }, item.before));
                 }
-                Source::Memory(blob) | Source::Held(blob) => {
+                Source::Borrowed(blob) | Source::Owned(blob) => {
                     large.push((position, Content { blob, borrowed }))
                 }
                 Source::File { path, expect, .. } => {
@@ -140,8 +144,8 @@ impl<'a> Batch<'a> {
         }])?[0])
     }
 
-    /// The same for a blob that may hold the caller's memory.
-    pub(crate) fn put_borrowed(&mut self, blob: &Blob) -> Result<ObjectRef> {
+    /// Stores as an object one blob that may hold the caller's memory.
+    pub(super) fn put_borrowed(&mut self, blob: &Blob) -> Result<ObjectRef> {
         match blob.len() < SMALL_BYTES {
             true => self.put(&blob.copy(&self.workspace.root)?.into()),
             false => Ok(self.write_all(&[Content {
@@ -182,8 +186,8 @@ impl<'a> Batch<'a> {
         let Self {
             workspace,
             hashers,
-            lanes,
-            ledger,
+            writer,
+            refcounts,
             files,
             ..
         } = self;
@@ -201,20 +205,20 @@ impl<'a> Batch<'a> {
                 .wait()
                 .ok_or_else(|| Error::aborted("hash an object"))?;
             let is_new = !files.contains_key(&digest)
-                && !ledger.is_present(digest)
+                && !refcounts.is_present(digest)
                 && lock(&claimed).insert(digest);
             let (written, digest) = match (is_new, borrowed) {
                 (false, _) => (None, digest),
-                (true, false) => (Some(lanes.write(workspace, blob)?), digest),
+                (true, false) => (Some(writer.write(workspace, blob)?), digest),
                 (true, true) => {
-                    let (written, digest) = lanes.write_borrowed(workspace, hashers, blob)?;
+                    let (written, digest) = writer.write_borrowed(workspace, hashers, blob)?;
                     (Some(written), digest)
                 }
             };
             let len = blob.len() as u64;
             Ok((ObjectRef { digest, len }, written))
         };
-        let store = || lanes.threads.try_map(hashed.iter().collect(), store);
+        let store = || writer.threads.try_map(hashed.iter().collect(), store);
         let stored = match group {
             [Content { blob, .. }] if blob.len() < SMALL_BYTES => {
                 hash();
@@ -308,9 +312,9 @@ impl<'a> Batch<'a> {
 
     /// Copies a file, hashing it on the way.
     fn copy(&mut self, path: &Path, expect: Option<Digest>) -> Result<ObjectRef> {
-        let source = open_plain_file(&self.workspace.root, path)?;
+        let source = artifact_file::open(&self.workspace.root, path)?;
         let (written, object) = self
-            .lanes
+            .writer
             .copy(self.workspace, self.hashers, &*source, path)?;
         if expect.is_some_and(|digest| digest != object.digest) {
             return Err(Error::invalid(format!(
@@ -359,7 +363,7 @@ impl<'a> Batch<'a> {
         let unsynced = std::mem::take(&mut self.unsynced);
         // Before its rename, so that no name in `objects/` ever leads to unsynced bytes.
         (self
-            .lanes
+            .writer
             .threads
             .try_map(unsynced, |(temp, file)| temp.seal(file)))
         .map(drop)
@@ -374,35 +378,4 @@ fn append(packs: &mut Vec<(Blob, usize)>, bytes: Bytes) -> (usize, u64) {
     pack.0.push(bytes);
     packs.push((pack, end));
     (packs.len() - 1, offset as u64)
-}
-
-impl Root {
-    /// The bytes of a file that was given as an artifact, if it can be read and has at most `limit`.
-    pub(crate) fn read_file(&self, path: &Path, limit: usize) -> Option<Bytes> {
-        let file = open_plain_file(self, path).ok()?;
-        let len = file.len().ok().filter(|len| *len <= limit as u64)?;
-        let mut bytes = Buffer::zeroed(len as usize).ok()?;
-        file.read_at(&mut bytes, 0).ok()?;
-        // A file that goes on was not read whole.
-        file.read_at(&mut [0], len)
-            .err()
-            .map(|_| Bytes::from_owner(bytes))
-    }
-
-    /// Refuses a path that cannot be given as an artifact.
-    pub(crate) fn check_plain_file(&self, path: &Path) -> Result<()> {
-        if self.disk.stat(path).at("read the artifact", path)?.kind != Kind::File {
-            let path = path.display();
-            return Err(Error::invalid(format!(
-                "the artifact {path} is not a plain file"
-            )));
-        }
-        Ok(())
-    }
-}
-
-/// Opens a file that was given as an artifact.
-pub(crate) fn open_plain_file(root: &Root, path: &Path) -> Result<Box<dyn FileReader>> {
-    root.check_plain_file(path)?;
-    root.disk.open(path).at("read the artifact", path)
 }

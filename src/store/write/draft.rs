@@ -9,6 +9,7 @@ use indexmap::IndexMap;
 
 use crate::limits::UNINTERRUPTED_BYTES;
 use crate::store::format::digest::{Digest, Location};
+use crate::store::format::index::Table;
 use crate::store::format::version::Format;
 use crate::store::lease::workspace::Temp;
 use crate::store::root::Root;
@@ -66,9 +67,9 @@ impl<T: Into<Bytes>> From<T> for Blob {
 #[derive(Clone)]
 pub(crate) enum Source {
     /// In the caller's memory.
-    Memory(Blob),
+    Borrowed(Blob),
     /// In memory of our own.
-    Held(Blob),
+    Owned(Blob),
     File {
         path: PathBuf,
         /// Whether the file stays as it is until the commit is durable.
@@ -96,7 +97,7 @@ impl Source {
 
     /// Whether the caller may change it once the boundary has returned.
     pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(self, Self::Memory(_) | Self::File { frozen: false, .. })
+        matches!(self, Self::Borrowed(_) | Self::File { frozen: false, .. })
     }
 }
 
@@ -116,8 +117,8 @@ pub(crate) struct Put {
     pub(crate) source: Source,
     pub(crate) step: u64,
     pub(crate) origin: Origin,
-    /// For memory that is still the caller's after a failed commit: what it held then.
-    pub(crate) pin: Option<Digest>,
+    /// For memory that is still the caller's after a failed commit: its digest then.
+    pub(crate) expect: Option<Digest>,
 }
 
 /// Changes to the artifacts of the head. Removals apply first.
@@ -141,6 +142,23 @@ impl Changes {
         Ok(())
     }
 
+    /// Refuses changes that would leave `table` with too many artifacts.
+    pub(super) fn check_count(&self, table: &Table) -> Result<()> {
+        let removed = self.removed.iter().filter(|n| !self.puts.contains_key(*n));
+        let gone = self.puts.keys().chain(removed);
+        let kept = match self.complete {
+            true => 0,
+            false => table.size() - gone.filter(|name| table.contains_key(*name)).count(),
+        };
+        match kept + self.puts.len() {
+            count if count > limits::ARTIFACTS => Err(Error::invalid(format!(
+                "{count} artifacts are above the limit of {}",
+                limits::ARTIFACTS
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     /// Forgets all changes so far, and starts from no artifacts.
     pub(crate) fn start_over(&mut self) {
         *self = Self {
@@ -156,7 +174,7 @@ impl Changes {
                 source,
                 step,
                 origin: Origin::HandedOver,
-                pin: None,
+                expect: None,
             },
         );
     }

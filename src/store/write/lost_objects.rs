@@ -9,83 +9,68 @@ use bytes::Bytes;
 
 use super::batch::{Batch, Item};
 use super::draft::Source;
-use super::leased_root::Writer;
-use super::table_edit::Edit;
-use crate::Result;
+use super::table_edit::TableEdit;
 use crate::store::format::digest::{Location, ObjectRef};
+use crate::store::format::generation::name_artifacts;
 use crate::store::format::index::{Entry, Table};
-use crate::store::read::loader::name_artifacts;
-use crate::store::read::objects::{Settle, split_damage};
+use crate::store::gc::refcounts::Refcounts;
+use crate::store::read::objects;
+use crate::store::read::objects::{Fsync, split_damage};
+use crate::store::root::Root;
+use crate::{Damage, Result};
 
-impl Writer {
-    /// Checks that all the head needs is still there, without reading it.
-    pub(crate) fn check_head(&mut self) -> Result<()> {
-        self.guarded(Self::find_lost)?;
-        self.refuse_known_damage()
-    }
+#[derive(Default)]
+pub(super) struct LostObjects(Vec<(ObjectRef, Damage)>);
 
-    /// Fails if the head needs an object that is known to be damaged.
-    pub(crate) fn refuse_known_damage(&mut self) -> Result<()> {
-        self.guarded(|writer| {
-            writer.examine_suspects()?;
-            let head = writer.head.as_ref();
-            head.map_or(Ok(()), |h| {
-                writer.refuse_lost(&writer.batch(), &h.table, h.frame())
-            })
-        })
+impl LostObjects {
+    pub(super) fn contains(&self, object: ObjectRef) -> bool {
+        self.0.iter().any(|(lost, _)| *lost == object)
     }
 
     /// Looks for objects that went missing, or were cut, since they were written or verified.
-    pub(crate) fn find_lost(&mut self) -> Result<()> {
-        for object in self.ledger.all_present() {
-            self.lose_unless(object, self.root.check_present(object))?;
+    pub(super) fn find_missing(&mut self, root: &Root, refcounts: &mut Refcounts) -> Result<()> {
+        for object in refcounts.all_present() {
+            self.add_unless(objects::check_present(root, object), object, refcounts)?;
         }
         Ok(())
     }
 
     /// Verifies the objects that readers found damaged. One may have been written again since.
-    pub(crate) fn examine_suspects(&mut self) -> Result<()> {
-        for digest in self.root.suspects() {
-            if let Some(object) = self.ledger.present(digest) {
-                self.lose_unless(object, self.root.verify(object, Settle::No))?;
+    pub(super) fn examine_suspects(
+        &mut self,
+        root: &Root,
+        refcounts: &mut Refcounts,
+    ) -> Result<()> {
+        for digest in root.health.suspects() {
+            if let Some(object) = refcounts.present(digest) {
+                self.add_unless(objects::verify(root, object, Fsync::No), object, refcounts)?;
             }
-            self.root.forget(digest);
+            root.health.forget(digest);
         }
         Ok(())
     }
 
-    fn lose_unless(&mut self, object: ObjectRef, check: Result<()>) -> Result<()> {
+    fn add_unless(
+        &mut self,
+        check: Result<()>,
+        object: ObjectRef,
+        refcounts: &mut Refcounts,
+    ) -> Result<()> {
         if let Err(damage) = split_damage(check)? {
-            self.ledger.set_trusted(object.digest, false);
-            self.lost.extend(damage.into_iter().map(|d| (object, d)));
+            refcounts.set_trusted(object.digest, false);
+            self.0.extend(damage.into_iter().map(|d| (object, d)));
         }
         Ok(())
     }
 
-    /// Moves the artifacts that are still whole out of lost packs.
-    pub(crate) fn salvage(&self, batch: &mut Batch, places: &mut [Location]) -> Result<()> {
-        let (mut moved, mut sources) = (Vec::new(), Vec::new());
-        for at in places.iter_mut().filter(|at| is_in_lost_pack(batch, at)) {
-            if let Ok(bytes) = split_damage(self.root.read(*at, Settle::No))? {
-                sources.push(Source::Held(Bytes::from_owner(bytes).into()));
-                moved.push(at);
-            }
-        }
-        let item = |source| Item {
-            source,
-            artifact: true,
-            before: None,
-        };
-        let items: Vec<_> = sources.iter().map(item).collect();
-        for (at, new) in moved.into_iter().zip(batch.place(&items)?) {
-            *at = new;
-        }
-        Ok(())
+    /// Forgets the objects that were written again, or that no generation needs any more.
+    pub(super) fn forget_mended(&mut self, refcounts: &Refcounts) {
+        (self.0).retain(|(o, _)| refcounts.reaches(o.digest) && !refcounts.is_present(o.digest));
     }
 
-    /// The same for the artifacts that a commit carries over.
-    pub(crate) fn salvage_carried(&self, batch: &mut Batch, edit: &mut Edit) -> Result<()> {
-        if self.lost.is_empty() {
+    /// Moves the artifacts that a commit carries over out of lost packs, if they are still whole.
+    pub(super) fn salvage_carried(&self, batch: &mut Batch, edit: &mut TableEdit) -> Result<()> {
+        if self.0.is_empty() {
             return Ok(());
         }
         let table = edit.table.clone();
@@ -95,7 +80,7 @@ impl Writer {
             .collect();
         carried.sort_unstable_by_key(|(_, entry)| entry.order);
         let mut places: Vec<_> = carried.iter().map(|(_, entry)| entry.at).collect();
-        self.salvage(batch, &mut places)?;
+        salvage(batch, &mut places)?;
         for ((name, entry), at) in carried.into_iter().zip(places) {
             edit.set(name, Some(Entry { at, ..*entry }));
         }
@@ -103,28 +88,46 @@ impl Writer {
     }
 
     /// Fails if the table or the other objects name a lost one that the batch does not rewrite.
-    pub(crate) fn refuse_lost(
+    pub(super) fn refuse_needed(
         &self,
         batch: &Batch,
         table: &Table,
         others: impl Iterator<Item = ObjectRef>,
     ) -> Result<()> {
-        if self.lost.is_empty() {
+        if self.0.is_empty() {
             return Ok(());
         }
         let needed = table.values().map(|entry| entry.at.object).chain(others);
         let needed: BTreeSet<_> = needed.filter(|o| !batch.has(o.digest)).collect();
-        let lost = self
-            .lost
-            .iter()
-            .filter(|(object, _)| needed.contains(object));
+        let lost = self.0.iter().filter(|(object, _)| needed.contains(object));
         let mut damage: Vec<_> = lost.map(|(_, damage)| damage.clone()).collect();
         name_artifacts(&mut damage, table);
         match damage.is_empty() {
             true => Ok(()),
-            false => Err(self.root.corrupt(damage)),
+            false => Err(batch.root().corrupt(damage)),
         }
     }
+}
+
+/// Moves the artifacts that are still whole out of lost packs.
+pub(super) fn salvage(batch: &mut Batch, places: &mut [Location]) -> Result<()> {
+    let (mut moved, mut sources) = (Vec::new(), Vec::new());
+    for at in places.iter_mut().filter(|at| is_in_lost_pack(batch, at)) {
+        if let Ok(bytes) = split_damage(objects::read(batch.root(), *at, Fsync::No))? {
+            sources.push(Source::Owned(Bytes::from_owner(bytes).into()));
+            moved.push(at);
+        }
+    }
+    let item = |source| Item {
+        source,
+        artifact: true,
+        before: None,
+    };
+    let items: Vec<_> = sources.iter().map(item).collect();
+    for (at, new) in moved.into_iter().zip(batch.place(&items)?) {
+        *at = new;
+    }
+    Ok(())
 }
 
 fn is_in_lost_pack(batch: &Batch, at: &Location) -> bool {

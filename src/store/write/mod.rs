@@ -1,9 +1,10 @@
 //! Changing a root: taking its lease, and committing generations to it.
 
-pub(crate) mod batch;
-pub(crate) mod draft;
-pub(crate) mod leased_root;
-pub(crate) mod lost_objects;
-pub(crate) mod object_writer;
-pub(crate) mod table_edit;
-pub(crate) mod writer;
+pub(crate) mod artifact_file;
+pub(super) mod batch;
+pub(super) mod draft;
+pub(super) mod leased_root;
+pub(super) mod lost_objects;
+pub(super) mod object_writer;
+pub(super) mod table_edit;
+pub(super) mod writer;

@@ -19,26 +19,26 @@ use crate::sys::sync::lock;
 use crate::{Error, Result};
 
 /// Enough to keep a disk's queue full while some of them hash or copy.
-const LANES: usize = 4;
+const THREADS: usize = 4;
 /// Segments below this size are gathered, to save system calls.
 const GATHER_BELOW: usize = 16 << 10;
 
 /// A file with all its bytes, not yet synced.
 pub(crate) type Written = (Temp, Box<dyn FileWriter>);
 
-pub(crate) struct Lanes {
+pub(crate) struct ObjectWriter {
     pub(crate) threads: Pool,
     /// Whether the file system has refused direct I/O.
     refused: AtomicBool,
-    /// Aligned memory for bytes that are not, at most one for each lane.
+    /// Aligned memory for bytes that are not, at most one for each thread.
     spare: Mutex<Vec<Buffer>>,
 }
 
-impl Lanes {
+impl ObjectWriter {
     /// Where the host has no cores to spare, the caller does all the work, in a fixed order.
     pub(crate) fn new(cores: usize) -> Result<Self> {
         Ok(Self {
-            threads: Pool::new("stepkeep-write", if cores == 0 { 0 } else { LANES })?,
+            threads: Pool::new("stepkeep-write", if cores == 0 { 0 } else { THREADS })?,
             refused: AtomicBool::new(false),
             spare: Mutex::default(),
         })
@@ -69,7 +69,7 @@ impl Lanes {
 
     /// Writes memory that another thread may be changing. Each stretch is copied, and that copy is
     /// both hashed and written, so the digest is that of the file.
-    pub(crate) fn write_borrowed(
+    pub(super) fn write_borrowed(
         &self,
         workspace: &Workspace,
         hashers: &Pool,
@@ -252,9 +252,9 @@ mod tests {
         let root = Root::new(path, env).unwrap();
         root.disk.ensure_dir(&root.path).unwrap();
         root.disk.ensure_dir(&root.join("work")).unwrap();
-        let (workspace, lanes) = (
+        let (workspace, writer) = (
             Workspace::create(&root).unwrap(),
-            Lanes::new(threads).unwrap(),
+            ObjectWriter::new(threads).unwrap(),
         );
         let Blocks { size, stretch, .. } = root.disk.direct_blocks().unwrap();
         for len in [1, stretch, stretch + 1, 3 * stretch - 1, 2 * stretch + size] {
@@ -263,13 +263,13 @@ mod tests {
             let bytes = Bytes::from_owner(aligned);
             for cut in [0, 1, len / 3, len - 1] {
                 let blob = Blob(vec![bytes.slice(..cut), Bytes::new(), bytes.slice(cut..)]);
-                let (written, file) = lanes.write(&workspace, &blob).unwrap();
+                let (written, file) = writer.write(&workspace, &blob).unwrap();
                 written.seal(file).unwrap();
                 let (source, hashers) = (
                     root.disk.open(&written.path).unwrap(),
                     hashing::pool(threads).unwrap(),
                 );
-                let ((copy, file), object) = lanes
+                let ((copy, file), object) = writer
                     .copy(&workspace, &hashers, &*source, &written.path)
                     .unwrap();
                 copy.seal(file).unwrap();
@@ -280,14 +280,14 @@ mod tests {
                 assert_eq!(object.digest, Digest::of(&bytes));
 
                 let ((borrowed, file), digest) =
-                    lanes.write_borrowed(&workspace, &hashers, &blob).unwrap();
+                    writer.write_borrowed(&workspace, &hashers, &blob).unwrap();
                 borrowed.seal(file).unwrap();
                 assert!(root.disk.read_prefix(&borrowed.path, u64::MAX).unwrap() == bytes);
                 assert_eq!(digest, object.digest);
             }
         }
         assert_eq!(root.disk.list(&workspace.path).unwrap(), []);
-        lanes.refused.into_inner()
+        writer.refused.into_inner()
     }
 
     #[test]

@@ -8,16 +8,16 @@ use crate::store::format::digest::{Location, ObjectRef};
 use crate::store::format::index::{Entry, Table};
 
 /// The head's table with a commit's changes applied.
-pub(crate) struct Edit {
+pub(crate) struct TableEdit {
     pub(crate) table: Table,
-    pub(crate) next_order: u64,
+    pub(super) next_order: u64,
     pub(crate) changed: BTreeSet<Arc<str>>,
     /// References to objects that the table gained and lost.
     pub(crate) added: Vec<ObjectRef>,
     pub(crate) removed: Vec<ObjectRef>,
 }
 
-impl Edit {
+impl TableEdit {
     /// Applies `changes`, whose puts now lie at `places`.
     pub(crate) fn new(
         table: Table,

@@ -2,19 +2,51 @@
 
 use std::sync::Arc;
 
-use super::batch::{Batch, Files, Item, open_plain_file};
+use bytes::Bytes;
+
+use super::batch::{Batch, Files, Item};
 use super::draft::{Blob, Changes, Draft, Source};
-use super::leased_root::{Standing, Writer};
-use super::table_edit::Edit;
-use crate::store::format::current::Listed;
+use super::leased_root::LeasedRoot;
+use super::lost_objects::{LostObjects, salvage};
+use super::object_writer::ObjectWriter;
+use super::table_edit::TableEdit;
+use crate::store::format::current::{Current, Listed};
 use crate::store::format::digest::{Digest, Location, ObjectRef};
+use crate::store::format::generation::Generation;
 use crate::store::format::index::{Level, Table};
-use crate::store::format::layout::OBJECTS;
 use crate::store::format::manifest::Manifest;
 use crate::store::format::{index, manifest};
-use crate::store::hashing;
-use crate::store::read::loader::Generation;
-use crate::{Error, Result, limits};
+use crate::store::gc::catalog::{Catalog, Pinned};
+use crate::store::gc::retention::Retention;
+use crate::store::lease::workspace::Workspace;
+use crate::store::read::verify::Verified;
+use crate::store::root::Root;
+use crate::sys::pool::Pool;
+use crate::{Error, Result};
+
+/// The one writer of a root. It may move between threads.
+pub(crate) struct Writer {
+    // Before the lease, so that unlinking has ended when the workspace is removed.
+    catalog: Catalog,
+    run: RunSettings,
+    /// The name of the job's object, from the first commit on, so that it is not hashed again.
+    job_object: Option<ObjectRef>,
+    /// The generation that the next commit builds on.
+    head: Option<Generation>,
+    next_order: u64,
+    lost: LostObjects,
+    object_writer: ObjectWriter,
+    leased: LeasedRoot,
+}
+
+/// What is the same for all the commits of one attempt.
+pub(crate) struct RunSettings {
+    /// The identity and the plan.
+    pub(crate) job: Bytes,
+    /// What manifests name as their attempt.
+    pub(crate) attempt: String,
+    pub(crate) retention: Retention,
+}
 
 /// What a durable commit did.
 pub(crate) struct Receipt {
@@ -27,100 +59,27 @@ pub(crate) struct Receipt {
 }
 
 impl Writer {
-    /// Refuses a draft that cannot be committed, before anything is written.
-    pub(crate) fn check(&self, draft: &Draft) -> Result<()> {
-        let at = self.head.as_ref().map_or(0, |head| head.listed.cursor);
-        if draft.cursor <= at {
-            let cursor = draft.cursor;
-            return Err(Error::invalid(format!(
-                "cannot commit cursor {cursor}: the root is already at {at}"
-            )));
-        }
-        let (changes, table) = (&draft.changes, self.table());
-        changes.check()?;
-        self.check_handles(changes)?;
-        let untouched = |name: &&Arc<str>| !changes.puts.contains_key(*name);
-        let gone = changes
-            .puts
-            .keys()
-            .chain(changes.removed.iter().filter(untouched));
-        let kept = match changes.complete {
-            true => 0,
-            false => table.size() - gone.filter(|name| table.contains_key(*name)).count(),
-        };
-        match kept + changes.puts.len() {
-            count if count > limits::ARTIFACTS => Err(Error::invalid(format!(
-                "{count} artifacts are above the limit of {}",
-                limits::ARTIFACTS
-            ))),
-            _ => Ok(()),
-        }
-    }
-
-    /// Refuses a handle to bytes that the root does not hold.
-    pub(crate) fn check_handles(&self, changes: &Changes) -> Result<()> {
-        for (name, put) in &changes.puts {
-            if put
-                .source
-                .handle()
-                .is_some_and(|at| !self.vouches_for(at.object))
-            {
-                return Err(Error::invalid(format!(
-                    "artifact {name:?} was given as a handle to bytes that this root does not \
-                     hold: it is from another root, or was replaced and collected"
-                )));
-            }
-        }
-        Ok(())
-    }
-
-    /// Whether a handle may name the object. A lost one passes here, and is reported as damage.
-    fn vouches_for(&self, object: ObjectRef) -> bool {
-        self.ledger.is_present(object.digest) || self.lost.iter().any(|(o, _)| *o == object)
-    }
-
-    /// The whole object with this digest, if a commit may name it without writing it.
-    pub(crate) fn present(&self, digest: Digest) -> Option<Location> {
-        self.ledger.present(digest).map(Location::whole)
-    }
-
-    /// Writes the sources that `wanted` picks into the workspace now, so that the draft no
-    /// longer needs the caller's memory or files. After a failure the draft is unchanged.
-    pub(crate) fn spool(&mut self, draft: &mut Draft, wanted: &[bool]) -> Result<()> {
-        let (places, files) = self.guarded(|writer| {
-            writer.examine_suspects()?;
-            let table = writer.table();
-            let all = items(draft, &table).zip(wanted);
-            let picked: Vec<_> = all.filter_map(|(item, w)| w.then_some(item)).collect();
-            let mut batch = writer.batch();
-            // Synced now: a later failure would lose bytes that no one else has any more.
-            Ok((batch.place(&picked)?, batch.finish()?))
-        })?;
-        let picked = draft.sources_mut().zip(wanted).filter(|(_, w)| **w);
-        for ((source, _), at) in picked.zip(places) {
-            let spool = files.get(&at.object.digest).map(|(_, temp)| temp.clone());
-            *source = Source::Placed { at, spool };
-        }
-        Ok(())
-    }
-
-    /// Notes what the files of a failed commit hold now, so that a later commit stores those
-    /// bytes or fails, even if the caller has used the paths again by then.
-    pub(crate) fn pin_files(&self, changes: &mut Changes) {
-        for source in changes.sources_mut() {
-            if let Source::File {
-                path,
-                frozen: false,
-                expect: expect @ None,
-            } = source
-            {
-                let file = open_plain_file(&self.root, path);
-                match file.and_then(|file| hashing::hash_file(&self.hashers, &*file, path)) {
-                    Ok(object) => *expect = Some(object.digest),
-                    Err(error) => *source = Source::Refused(format!("{error}; give it again")),
-                }
-            }
-        }
+    /// Publishes `listing`, clears what earlier writers left, and goes on from `head`, which is in
+    /// that listing. The first commit drops the generations that are newer.
+    pub(crate) fn begin(
+        leased: LeasedRoot,
+        listing: Current,
+        head: Option<Verified>,
+        run: RunSettings,
+    ) -> Result<Self> {
+        let head = head.as_deref().cloned();
+        let orders = head.iter().flat_map(|head| head.table.values());
+        let last_order = orders.map(|entry| entry.order).max();
+        Ok(Self {
+            object_writer: ObjectWriter::new(leased.root.host.cores())?,
+            catalog: Catalog::count(&leased.root, listing, head.as_ref()).publish(&leased)?,
+            run,
+            job_object: None,
+            next_order: last_order.map_or(0, |last| last.saturating_add(1)),
+            head,
+            lost: LostObjects::default(),
+            leased,
+        })
     }
 
     /// Stores a generation, and returns once it is durable. After a failure the writer is as it
@@ -128,62 +87,53 @@ impl Writer {
     pub(crate) fn commit(&mut self, draft: &Draft) -> Result<Receipt> {
         self.check(draft)?;
         self.guarded(|writer| {
-            if draft.check_carried {
-                writer.find_lost()?;
-            }
-            writer.examine_suspects()?;
+            writer.find_lost(draft.check_carried)?;
             let (head, edit, files) = writer.write_objects(draft)?;
-            writer.drop_passed_over()?;
-            writer.pins.refresh();
-            writer.format = writer.format.max(head.manifest.version);
-            let retained = writer.retained_after(head.listed);
+            let Self {
+                catalog, leased, ..
+            } = writer;
+            catalog.drop_passed_over(leased)?;
+            let listing = catalog.next(&head, writer.run.retention);
             // Before any rename, so that a full disk leaves `objects/` as it was.
-            let current = writer.write_current(&retained)?;
+            let current = leased.write_current(&listing)?;
             for (digest, (_, temp)) in &files {
                 // Should this commit fail, its objects go once a later `CURRENT` is durable.
-                writer.collector.suspect([*digest]);
-                temp.move_to(&writer.root.object(*digest))?;
+                catalog.suspect(*digest);
+                temp.move_to(&leased.root.object(*digest))?;
             }
             // The names must be durable before a `CURRENT` that needs them can be.
-            writer.sync_dir(&writer.root.join(OBJECTS))?;
-            writer.publish(current)?;
-            Ok(writer.advance(head, edit, retained, &files))
+            leased.sync_objects()?;
+            leased.publish(current)?;
+            Ok(writer.advance(head, edit, listing, &files))
         })
     }
 
-    pub(crate) fn batch(&self) -> Batch<'_> {
-        Batch::new(self.workspace(), &self.hashers, &self.lanes, &self.ledger)
-    }
-
-    fn write_objects(&self, draft: &Draft) -> Result<(Generation, Edit, Files)> {
-        let Some((job_bytes, job)) = &self.job else {
-            return Err(Error::invalid("a commit came before the run began"));
-        };
+    fn write_objects(&self, draft: &Draft) -> Result<(Generation, TableEdit, Files)> {
         let mut batch = self.batch();
         let table = self.table();
         let mut places = batch.place(&items(draft, &table).collect::<Vec<_>>())?;
-        self.salvage(&mut batch, &mut places)?;
+        salvage(&mut batch, &mut places)?;
         let (parts, artifacts) = places.split_at(draft.parts.len());
         let parts: Vec<_> = parts.iter().map(|at| at.object).collect();
-        let mut edit = Edit::new(table, self.next_order, &draft.changes, artifacts);
-        self.salvage_carried(&mut batch, &mut edit)?;
-        self.refuse_lost(&batch, &edit.table, parts.iter().copied())?;
+        let mut edit = TableEdit::new(table, self.next_order, &draft.changes, artifacts);
+        self.lost.salvage_carried(&mut batch, &mut edit)?;
+        (self.lost).refuse_needed(&batch, &edit.table, parts.iter().copied())?;
 
         let mut continuation = Blob::from(manifest::encode_parts(&parts)?);
         continuation.0.extend(draft.body.0.iter().cloned());
         let continuation = batch.put_borrowed(&continuation)?;
         let levels = self.write_index(&mut batch, &mut edit)?;
-        let job = match job.filter(|job| batch.has(job.digest)) {
+        let job = match self.job_object.filter(|job| batch.has(job.digest)) {
             Some(job) => job,
-            None => batch.put(&job_bytes.clone().into())?,
+            None => batch.put(&self.run.job.clone().into())?,
         };
         let inherited = self.head.as_ref().map(|head| head.manifest.version);
         let manifest = Manifest {
             version: draft.format.max(inherited.unwrap_or_default()),
             cursor: draft.cursor,
-            timeline: self.timeline,
-            time_ms: self.root.host.wall_ms(),
-            attempt: self.attempt.clone(),
+            timeline: self.catalog.current.timeline,
+            time_ms: self.root().host.wall_ms(),
+            attempt: self.run.attempt.clone(),
             job,
             continuation,
             indexes: levels.iter().map(|level| level.object).collect(),
@@ -193,18 +143,17 @@ impl Writer {
             cursor: draft.cursor,
             manifest: batch.put(&manifest.encode()?.into())?,
         };
-        let table = edit.table.clone();
         let head = Generation {
             listed,
             manifest,
             parts,
             levels,
-            table,
+            table: edit.table.clone(),
         };
         Ok((head, edit, batch.finish()?))
     }
 
-    fn write_index(&self, batch: &mut Batch, edit: &mut Edit) -> Result<Vec<Level>> {
+    fn write_index(&self, batch: &mut Batch, edit: &mut TableEdit) -> Result<Vec<Level>> {
         let mut levels = self.head.as_ref().map_or(Vec::new(), |h| h.levels.clone());
         let mut changed = std::mem::take(&mut edit.changed);
         // An index that was lost is written again from memory, with all that came after it.
@@ -221,72 +170,166 @@ impl Writer {
         Ok(levels)
     }
 
-    /// Takes damaged generations out of `CURRENT` before a commit can write their objects again.
-    /// If the sync of those names failed, such a generation would verify and yet not be durable.
-    fn drop_passed_over(&mut self) -> Result<()> {
-        let is_good = |(_, standing): &(Listed, Standing)| *standing != Standing::PassedOver;
-        if !self.retained.iter().all(is_good) {
-            let good: Vec<_> = self.retained.iter().copied().filter(is_good).collect();
-            self.publish(self.write_current(&good)?)?;
-            self.retained = good;
-        }
-        Ok(())
-    }
-
-    /// What the next `CURRENT` lists.
-    fn retained_after(&self, head: Listed) -> Vec<(Listed, Standing)> {
-        let all = std::iter::once((head, Standing::Counted))
-            .chain(self.retained.iter().copied())
-            .enumerate();
-        let kept = all.filter(|(newer, (Listed { cursor, .. }, _))| {
-            self.retention.keeps(*newer, *cursor) || self.pins.cursors.contains(cursor)
-        });
-        kept.map(|(_, retained)| retained).collect()
-    }
-
     /// Takes a generation that is now durable as the head. Nothing here can fail the commit.
     fn advance(
         &mut self,
         head: Generation,
-        edit: Edit,
-        retained: Vec<(Listed, Standing)>,
+        edit: TableEdit,
+        listing: Current,
         files: &Files,
     ) -> Receipt {
-        let old_frame = self.head.iter().flat_map(Generation::frame);
-        let (added, removed) = (
-            head.frame().chain(edit.added),
-            old_frame.chain(edit.removed),
-        );
-        self.ledger
-            .advance(head.listed.cursor, added, removed, true);
-        for (listed, standing) in &self.retained {
-            let stays = retained.binary_search_by(|(kept, _)| listed.cursor.cmp(&kept.cursor));
-            if *standing == Standing::Counted && stays.is_err() {
-                self.collector
-                    .suspect(self.ledger.drop_generation(listed.cursor));
-            }
-        }
+        let refcounts = &mut self.catalog.refcounts;
+        let added = head.frame().chain(edit.added);
+        let removed = (self.head.iter().flat_map(Generation::frame)).chain(edit.removed);
+        refcounts.advance(head.listed.cursor, added, removed, true);
         for digest in files.keys() {
-            self.ledger.set_trusted(*digest, true);
+            refcounts.set_trusted(*digest, true);
         }
-        let ledger = &self.ledger;
-        (self.lost).retain(|(o, _)| ledger.reaches(o.digest) && !ledger.is_present(o.digest));
-
         let written = files.values().map(|(len, _)| len).sum();
         let receipt = Receipt {
             continuation: head.manifest.continuation.digest,
             table: edit.table,
             written,
-            reused: ledger.head_bytes().saturating_sub(written),
+            reused: refcounts.head_bytes().saturating_sub(written),
         };
-        if let Some((_, job)) = &mut self.job {
-            *job = Some(head.manifest.job);
-        }
-        self.retained = retained;
+        self.catalog.advance(&self.leased, listing);
+        self.lost.forget_mended(&self.catalog.refcounts);
+        self.job_object = Some(head.manifest.job);
         self.next_order = edit.next_order;
         self.head = Some(head);
-        self.collect();
         receipt
+    }
+
+    /// Writes the sources that `wanted` picks into the workspace now, so that the draft no
+    /// longer needs the caller's memory or files. After a failure the draft is unchanged.
+    pub(crate) fn spool(&mut self, draft: &mut Draft, wanted: &[bool]) -> Result<()> {
+        let (places, files) = self.guarded(|writer| {
+            writer.find_lost(false)?;
+            let table = writer.table();
+            let all = items(draft, &table).zip(wanted);
+            let picked: Vec<_> = all.filter_map(|(item, w)| w.then_some(item)).collect();
+            let mut batch = writer.batch();
+            // Synced now: a later failure would lose bytes that no one else has any more.
+            Ok((batch.place(&picked)?, batch.finish()?))
+        })?;
+        let picked = draft.sources_mut().zip(wanted).filter(|(_, w)| **w);
+        for ((source, _), at) in picked.zip(places) {
+            let spool = files.get(&at.object.digest).map(|(_, temp)| temp.clone());
+            *source = Source::Placed { at, spool };
+        }
+        Ok(())
+    }
+
+    /// Refuses a draft that cannot be committed, before anything is written.
+    pub(crate) fn check(&self, draft: &Draft) -> Result<()> {
+        let (cursor, at) = (
+            draft.cursor,
+            self.head.as_ref().map_or(0, |h| h.listed.cursor),
+        );
+        if cursor <= at {
+            return Err(Error::invalid(format!(
+                "cannot commit cursor {cursor}: the root is already at {at}"
+            )));
+        }
+        draft.changes.check()?;
+        self.check_handles(&draft.changes)?;
+        draft.changes.check_count(&self.table())
+    }
+
+    /// Refuses a handle to bytes that the root does not hold. One to a lost object passes here,
+    /// and is reported as damage.
+    pub(crate) fn check_handles(&self, changes: &Changes) -> Result<()> {
+        let is_unknown = |Location { object, .. }| {
+            self.present(object.digest).is_none() && !self.lost.contains(object)
+        };
+        let mut puts = changes.puts.iter();
+        match puts.find(|(_, put)| put.source.handle().is_some_and(is_unknown)) {
+            None => Ok(()),
+            Some((name, _)) => Err(Error::invalid(format!(
+                "artifact {name:?} was given as a handle to bytes that this root does not \
+                 hold: it is from another root, or was replaced and collected"
+            ))),
+        }
+    }
+
+    /// Fails if the head needs an object that a reader has found damaged or, with `list_all`, one
+    /// that is missing or cut.
+    pub(crate) fn check_head(&mut self, list_all: bool) -> Result<()> {
+        self.guarded(|writer| {
+            writer.find_lost(list_all)?;
+            let Some(head) = &writer.head else {
+                return Ok(());
+            };
+            (writer.lost).refuse_needed(&writer.batch(), &head.table, head.frame())
+        })
+    }
+
+    fn find_lost(&mut self, list_all: bool) -> Result<()> {
+        let (root, refcounts) = (&self.leased.root, &mut self.catalog.refcounts);
+        if list_all {
+            self.lost.find_missing(root, refcounts)?;
+        }
+        self.lost.examine_suspects(root, refcounts)
+    }
+
+    /// The newest durable generation, if there is one. No commit drops it while it is pinned.
+    pub(crate) fn pin_head(&mut self) -> Option<Pinned> {
+        Some(self.catalog.pin(self.head.clone()?))
+    }
+
+    /// Notes that every rank holds the head. The next `CURRENT` records it.
+    pub(crate) fn agree_on_head(&mut self) {
+        if let Some(head) = &self.head {
+            self.catalog.current.agree_on(head.listed.cursor);
+        }
+    }
+
+    /// Records the ranks' agreement now, with no commit.
+    pub(crate) fn record_agreed(&mut self) -> Result<()> {
+        self.guarded(
+            |Self {
+                 leased, catalog, ..
+             }| { leased.publish(leased.write_current(&catalog.current)?) },
+        )
+    }
+
+    /// The whole object with this digest, if a commit may name it without writing it.
+    pub(crate) fn present(&self, digest: Digest) -> Option<Location> {
+        self.catalog.refcounts.present(digest).map(Location::whole)
+    }
+
+    /// The artifacts of the newest durable generation.
+    pub(crate) fn table(&self) -> Table {
+        let head = self.head.as_ref();
+        head.map_or_else(Table::new_sync, |head| head.table.clone())
+    }
+
+    /// What the root lists.
+    pub(crate) fn listing(&self) -> &Current {
+        &self.catalog.current
+    }
+
+    pub(crate) fn root(&self) -> &Root {
+        &self.leased.root
+    }
+
+    pub(crate) fn workspace(&self) -> &Arc<Workspace> {
+        self.leased.workspace()
+    }
+
+    pub(crate) fn hashers(&self) -> &Pool {
+        &self.leased.hashers
+    }
+
+    fn batch(&self) -> Batch<'_> {
+        let (workspace, refcounts) = (self.workspace(), &self.catalog.refcounts);
+        Batch::new(workspace, self.hashers(), &self.object_writer, refcounts)
+    }
+
+    /// Runs `work`, and reports a takeover as that and not as its symptom.
+    fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outcome = work(self);
+        self.leased.explain(outcome)
     }
 }
 

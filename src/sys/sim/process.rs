@@ -170,7 +170,7 @@ impl SimProcess {
         }
     }
 
-    fn on_drop(&self, undo: impl Fn(&mut State) + Send + 'static) -> Guard {
+    fn on_drop(&self, undo: impl Fn(&mut State) + Send + Sync + 'static) -> Guard {
         struct Undo<F: Fn(&mut State)>(Machine, F);
         impl<F: Fn(&mut State)> Drop for Undo<F> {
             fn drop(&mut self) {

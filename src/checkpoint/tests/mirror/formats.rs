@@ -42,10 +42,10 @@ fn version_2_is_written_once_a_capture_asks_and_follows_every_copy() {
     assert_eq!(versions_on(&resumed), [2, 2]);
 
     first.put_file(Path::new(ROOT).join("CURRENT"), b"");
-    let mut writer = store::Writer::for_repair(&root_on(&first)).unwrap();
-    let candidates = writer.candidates().unwrap();
-    writer.prepare_repair(&candidates, 0).unwrap();
-    writer.publish_as_head().unwrap();
+    let leased = store::LeasedRoot::open_damaged(&root_on(&first)).unwrap();
+    let candidates = store::find_candidates(&leased).unwrap();
+    let head = store::prepare_repair(&leased, &candidates, 0).unwrap();
+    head.publish(&leased).unwrap();
     assert_eq!(versions_on(&first), [2, 2]);
 }
 

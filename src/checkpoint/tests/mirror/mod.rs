@@ -27,7 +27,8 @@ pub(super) fn mirrored_with(
     fate: impl FnMut(Verb, &str) -> Fate + Send + 'static,
 ) -> Config {
     let mut config = config().mirror(URL);
-    config.bucket = Some(server.client(fate));
+    let bucket = server.client(fate);
+    config.connector.0 = Arc::new(move |address, _| Ok(Store::new(address, bucket.clone())));
     config
 }
 
@@ -169,7 +170,7 @@ fn hidden_digest(machine: &Machine) -> Digest {
 }
 
 fn rewind(machine: &Machine, to: u64) {
-    let mut writer = store::Writer::for_operator(&root_on(machine)).unwrap();
-    writer.prepare_rewind(to).unwrap();
-    writer.publish_as_head().unwrap();
+    let leased = store::LeasedRoot::open(ROOT.as_ref(), machine.process().env()).unwrap();
+    let head = store::NewHead::by_rewind(&leased, to).unwrap();
+    head.publish(&leased).unwrap();
 }

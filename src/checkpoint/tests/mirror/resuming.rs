@@ -250,11 +250,11 @@ fn repair_yields_to_a_mirror_that_is_ahead_unless_it_went_back_on_purpose() {
     for (picked, expected) in [(0, 6), (1, 2)] {
         let (stale, (_, server)) = (machine_at(3, 7), both_at(6, 7));
         stale.put_file(Path::new(ROOT).join("CURRENT"), b"");
-        let mut writer = store::Writer::for_repair(&root_on(&stale)).unwrap();
-        let candidates = writer.candidates().unwrap();
-        writer.prepare_repair(&candidates, picked).unwrap();
-        writer.publish_as_head().unwrap();
-        drop(writer);
+        let leased = store::LeasedRoot::open_damaged(&root_on(&stale)).unwrap();
+        let candidates = store::find_candidates(&leased).unwrap();
+        let head = store::prepare_repair(&leased, &candidates, picked).unwrap();
+        head.publish(&leased).unwrap();
+        drop(leased);
         assert_eq!(resume(&stale, &server, 7).0, expected);
     }
 }

@@ -148,7 +148,7 @@ fn ranks_are_pushed_from_their_machines_and_pulled_into_one_folder() {
             [rank]
         );
     }
-    let alone = Checkpoint::open_in(mirrored(&server), shared.process().env());
+    let alone = open_in(mirrored(&server), shared.process().env());
     assert_says(alone.unwrap_err(), &["checkpoint has a group of ranks"]);
     let pulled =
         operate::pull::pull_from(&root_on(&shared), &store_of(&server), Default::default())

@@ -44,7 +44,7 @@ impl Rank {
     }
 
     fn run(&mut self, group: impl Group + 'static) -> Result<Outcome> {
-        let checkpoint = Checkpoint::open_in(self.config.clone().group(group), self.process.env())?;
+        let checkpoint = open_in(self.config.clone().group(group), self.process.env())?;
         let handle = checkpoint.handle();
         let looper = Looper::new(plan(self.steps)).with(checkpoint);
         let stop = looper.stop_handle();
@@ -342,7 +342,7 @@ fn error_on_one_rank_is_an_error_on_all_that_names_it() {
             .unwrap_err(),
         &["rank 2", "9 steps"],
     );
-    let holder = Checkpoint::open_in(Config::new(root_of(2)), machines[2].process().env());
+    let holder = open_in(Config::new(root_of(2)), machines[2].process().env());
     assert_failed(&on_rank_2(&machines, |_| {}), 2, "is in use");
     drop(holder);
     assert_eq!(all_stored(&machines), before);
@@ -359,7 +359,7 @@ fn other_world_size_or_no_group_is_refused_whatever_may_change() {
         outcome.unwrap_err(),
         &["world_size: checkpoint has 3, this run has 2"],
     );
-    let alone = Checkpoint::open_in(config(), machines[0].process().env());
+    let alone = open_in(config(), machines[0].process().env());
     assert_says(
         alone.unwrap_err(),
         &["checkpoint has a group of ranks, this run has no group"],
