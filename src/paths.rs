@@ -1,9 +1,11 @@
 //! What a person means by a path: `~` is a home folder, a relative path starts where the process
 //! is when it is given, and a URL is no folder.
 
-use std::ffi::{CStr, CString, OsStr};
+use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+
+use uzers::os::unix::UserExt;
 
 use crate::{Error, Result, events};
 
@@ -86,21 +88,15 @@ pub(crate) fn scheme(path: &Path) -> Option<String> {
     (is_known || is_scheme && rest.starts_with('/')).then(|| scheme.into())
 }
 
-/// With no name, the process's own.
-#[allow(unsafe_code)]
+/// A user's home folder. With no name, it is this process's own.
 fn home(user: &[u8]) -> Option<PathBuf> {
-    if user.is_empty() {
-        return std::env::home_dir().filter(|home| !home.as_os_str().is_empty());
-    }
-    let (name, mut strings) = (CString::new(user).ok()?, vec![0; 1 << 16]);
-    let (room, len, mut found) = (strings.as_mut_ptr(), strings.len(), std::ptr::null_mut());
-    // SAFETY: all zeros is a valid `passwd`, and every pointer is valid for the call. An entry
-    // that was found points into `strings`, at text that ends in a zero.
-    unsafe {
-        let mut entry = std::mem::zeroed();
-        libc::getpwnam_r(name.as_ptr(), &mut entry, room, len, &mut found);
-        let folder = CStr::from_ptr(found.as_ref()?.pw_dir.as_ref()?);
-        Some(OsStr::from_bytes(folder.to_bytes()).into())
+    match user {
+        [] => std::env::home_dir().filter(|home| !home.as_os_str().is_empty()),
+        name => Some(
+            uzers::get_user_by_name(OsStr::from_bytes(name))?
+                .home_dir()
+                .into(),
+        ),
     }
 }
 
