@@ -1,4 +1,4 @@
-"""Fails if Rust source files import one another in a circle.
+"""Fails if Rust source files, or the folders of a crate, import one another in a circle.
 
 A name is followed through re-exports to the file that defines it. Tests are left out, and so are
 the re-exports themselves, which only give a folder its front door.
@@ -97,9 +97,21 @@ def cycles(graph: dict[str, set[str]]) -> Iterator[list[str]]:
             yield cycle[::-1]
 
 
+def by_folder(src: str, files: dict[str, set[str]]) -> dict[str, set[str]]:
+    """The imports among the files and folders that lie straight in `src`."""
+    top = {file: Path(file).relative_to(src).parts[0] for file in files}
+    graph: dict[str, set[str]] = {name: set() for name in top.values()}
+    for file, imported in files.items():
+        graph[top[file]] |= {top[other] for other in imported} - {top[file]}
+    return graph
+
+
 def main() -> None:
-    crates = [Crate(Path(src)) for src in sys.argv[1:]]
-    found = [" imports ".join(cycle) for crate in crates for cycle in cycles(crate.imports())]
+    found = []
+    for src in sys.argv[1:]:
+        files = Crate(Path(src)).imports()
+        for graph in (by_folder(src, files), files):
+            found += [" imports ".join(cycle) for cycle in cycles(graph)]
     sys.exit("\n".join(found) or None)
 
 

@@ -27,12 +27,21 @@ pub trait Adapter {
 
     /// All that must be the same for a resume to be valid. Called once, before step 0, so this
     /// is the place to refuse what the job does not support.
+    ///
+    /// # Errors
+    ///
+    /// Any error ends the run before its first step. Wrap one of your own with
+    /// [`Error::job`](crate::Error::job).
     fn identity(&self) -> Result<Identity>;
 
     /// Hands over the artifacts of the step that just finished. Unlike `capture`, it is called
     /// at every boundary, so a job with an interval above one step can reuse its buffers and
     /// files at once. They are copied, in memory as far as the staging budget goes. A file is
     /// read after all deferred work has ended. If this method fails, what it has added is kept.
+    ///
+    /// # Errors
+    ///
+    /// Any error fails this boundary, and reaches the caller unchanged.
     fn hand_over(&mut self, _artifacts: &mut Handover) -> Result<()> {
         Ok(())
     }
@@ -47,10 +56,18 @@ pub trait Adapter {
     ///
     /// It can be called again with no step in between: after a failed commit, and for a
     /// [trial](Adapter::allows_trial_capture).
+    ///
+    /// # Errors
+    ///
+    /// Any error fails this commit, and the next boundary tries again.
     fn capture(&mut self) -> Result<Capture<Self::State>>;
 
     /// Takes the job to a stored generation, of which every byte has been verified. Check what
     /// needs checking first and change the job last: after an error the root is as it was.
+    ///
+    /// # Errors
+    ///
+    /// Any error ends the run before its first step.
     fn restore(&mut self, state: Self::State, artifacts: Artifacts) -> Result<()>;
 
     /// Says that a capture is durable. `artifacts` are all those of that generation, so the job can

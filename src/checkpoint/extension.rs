@@ -37,6 +37,14 @@ impl Checkpoint {
     /// Takes the root's lease, and creates the root if it is new. Open it before loading the
     /// job, so that a second copy learns of [`Error::Busy`] at once. It also tries the mirror, and
     /// waits for the other ranks.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Busy`] if another run has the root, [`Error::Invalid`] for a bad setting, and
+    /// [`Error::Storage`] if the disk or the mirror refuses. [`Error::Foreign`], [`Error::Corrupt`]
+    /// and [`Error::NewerFormat`] say that the folder cannot be used as it is. [`Error::Exists`]
+    /// and [`Error::NotFound`] come from the [resume policy](crate::Resume), and [`Error::Rank`]
+    /// from another rank.
     pub fn open(config: Config) -> Result<Self> {
         Self::open_in(config, Env::real())
     }

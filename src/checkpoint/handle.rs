@@ -55,6 +55,11 @@ impl CheckpointHandle {
     ///
     /// It may wait for the commit in flight. An artifact that still waits for a commit is copied
     /// to scratch space. After the run has closed, only what is durable is left.
+    ///
+    /// # Errors
+    ///
+    /// [`Storage`](crate::Error::Storage) if an artifact that waits for a commit cannot be copied,
+    /// and [`Invalid`](crate::Error::Invalid) if it was refused.
     pub fn latest(&self, name: &str) -> Result<Option<Stored>> {
         self.0.gave_handles.store(true, Ordering::SeqCst);
         let pending = self.0.pending.get().and_then(|pending| pending.get().ok());
@@ -64,6 +69,10 @@ impl CheckpointHandle {
 
     /// A private folder inside the root, made at the first call. It outlives the run, and a
     /// later run removes it once this process has ended.
+    ///
+    /// # Errors
+    ///
+    /// [`Storage`](crate::Error::Storage) if the folder cannot be made.
     pub fn scratch(&self) -> Result<PathBuf> {
         self.0.progress.reader.scratch()
     }

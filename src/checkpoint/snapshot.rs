@@ -29,7 +29,11 @@ pub struct Snapshot {
 /// Verifies and reads the newest whole generation of a root.
 ///
 /// It takes no lease and writes nothing, so it works on a live run and on a read-only copy.
-/// A root with no generation is [`Error::NotFound`].
+///
+/// # Errors
+///
+/// [`Error::NotFound`] if the root has no generation, [`Error::Corrupt`] if none is whole, and
+/// [`Error::Storage`] if a read fails.
 pub fn load(root: impl AsRef<Path>) -> Result<Snapshot> {
     load_in(root_path::parse(root.as_ref()).check()?, Env::real())
 }

@@ -56,6 +56,11 @@ impl Stored {
     }
 
     /// Reads the bytes, and checks them against the digest.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Corrupt`] if the bytes are damaged, [`Error::NotFound`] if no retained generation
+    /// names them any more, and [`Error::Storage`] if a read fails.
     pub fn read(&self) -> Result<Bytes> {
         match &self.copy {
             Some(copy) => self.reader.read_copy(copy, self.entry.at),
@@ -74,6 +79,10 @@ impl Stored {
     }
 
     /// Reads a safetensors file, as [`Artifact::tensors`](crate::Artifact::tensors) makes.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Stored::read`], and [`Error::Invalid`] if the bytes are no safetensors file.
     pub fn tensors(&self) -> Result<Vec<(String, Tensor)>> {
         tensor_file::decode(&self.read()?)
     }
@@ -84,6 +93,10 @@ impl Stored {
     /// artifact, or one that was given as a file, is not copied. A small
     /// one is extracted: into the run's scratch space, or, after [`load`](crate::load), into a
     /// temporary folder that goes with the last handle.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Stored::read`], and [`Error::Storage`] if the copy cannot be written.
     pub fn path(&self) -> Result<PathBuf> {
         match &self.copy {
             Some(copy) => self.reader.path_of_copy(copy, self.entry.at),
@@ -116,7 +129,11 @@ impl Artifacts {
         self.handle(self.table.get(name)?)
     }
 
-    /// The artifact of this name, or [`Error::NotFound`].
+    /// The artifact of this name, which must exist.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::NotFound`] if there is none.
     pub fn require(&self, name: &str) -> Result<Stored> {
         let absent = || Error::not_found(format!("the checkpoint has no artifact {name:?}"));
         self.get(name).ok_or_else(absent)

@@ -53,6 +53,11 @@ pub struct Freed {
 
 /// Removes a root's leftovers, and no generation, also on a full disk. With `dry_run` it only
 /// measures them.
+///
+/// # Errors
+///
+/// [`Busy`](crate::Error::Busy) while a run has the root, [`NotFound`](crate::Error::NotFound) if
+/// the folder is no root, and [`Corrupt`](crate::Error::Corrupt) if its `CURRENT` is damaged.
 pub fn gc(root: impl AsRef<Path>, dry_run: bool) -> Result<Gc> {
     let root = root_at(root.as_ref())?;
     let measure = || leftovers(&History::open_existing(root.clone())?);

@@ -19,6 +19,12 @@ const TRIES: usize = 20;
 /// group it pulls every rank.
 ///
 /// It takes the root's lease, and never writes to the mirror.
+///
+/// # Errors
+///
+/// [`Error::Busy`] while a run has the root, [`Error::NotFound`] if the mirror holds no checkpoint,
+/// [`Error::Mismatch`] if it holds another job, [`Error::Corrupt`] if no generation is whole, and
+/// [`Error::Storage`] if the disk or the mirror refuses.
 pub fn pull(root: impl AsRef<Path>, url: &str, options: CopyOptions) -> Result<Option<Copied>> {
     let root = root_at(root.as_ref())?;
     pull_from(&root, &options.connect(url, &root)?, options)

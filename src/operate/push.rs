@@ -14,6 +14,13 @@ use crate::{Error, Result};
 ///
 /// It takes the lease, and unless there is nothing to upload it fences the mirror's writer. A
 /// mirror that is ahead, or holds another job, is refused untouched.
+///
+/// # Errors
+///
+/// [`Error::Busy`] while a run has the root, [`Error::NotFound`] if it holds no checkpoint,
+/// [`Error::Corrupt`] if its newest generation is damaged, [`Error::Mismatch`] if the mirror holds
+/// another job, [`Error::Invalid`] if the mirror is ahead, and [`Error::Storage`] if the disk or
+/// the mirror refuses.
 pub fn push(root: impl AsRef<Path>, url: &str, options: CopyOptions) -> Result<Option<Copied>> {
     let root = root_at(root.as_ref())?;
     push_to(&root, &options.connect(url, &root)?, options)

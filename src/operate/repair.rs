@@ -42,6 +42,12 @@ pub struct Repair {
 /// candidate whose position `pick` returns. Older ones are retained too, and later ones go.
 ///
 /// `pick` is called under the lease, unless there is no candidate.
+///
+/// # Errors
+///
+/// [`Error::Invalid`] if `CURRENT` is whole or `pick` names no candidate, [`Error::NotFound`] if
+/// the root has no generation, [`Error::Corrupt`] if none is whole, and [`Error::Busy`] while a run
+/// has the root.
 pub fn repair(
     root: impl AsRef<Path>,
     pick: impl FnOnce(&Repair) -> Option<usize>,

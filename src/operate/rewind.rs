@@ -25,6 +25,12 @@ pub struct Rewind {
 ///
 /// `confirm` is called under the lease, once that generation is verified, unless it is the head
 /// already. If it returns `false`, nothing changes and the result is `None`.
+///
+/// # Errors
+///
+/// [`NotFound`](crate::Error::NotFound) if that generation is not retained,
+/// [`Corrupt`](crate::Error::Corrupt) if it is damaged, and [`Busy`](crate::Error::Busy) while a
+/// run has the root.
 pub fn rewind(
     root: impl AsRef<Path>,
     to: usize,

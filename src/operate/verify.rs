@@ -45,6 +45,10 @@ pub struct DamageFound {
 
 /// Hashes everything that the retained generations reach, on all cores. `progress` is called from
 /// those threads, with the bytes done and their total. Damage is reported, not an error.
+///
+/// # Errors
+///
+/// [`Error::NotFound`] if the folder is no root, and [`Error::Storage`] if a read fails.
 pub fn verify(root: impl AsRef<Path>, progress: impl Fn(u64, u64) + Sync) -> Result<Verification> {
     let root = root_at(root.as_ref())?;
     match &rank_roots(&root)?[..] {

@@ -87,6 +87,10 @@ enum Every {
 
 impl Interval {
     /// Commits whenever the cursor is a multiple of `steps`.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if `steps` is 0.
     pub fn steps(steps: usize) -> Result<Self> {
         let steps = NonZeroUsize::new(steps).map(Every::Steps).map(Self);
         steps.ok_or_else(|| Error::invalid("an interval must be at least 1 step"))

@@ -22,6 +22,11 @@ const FOLDER_CONTEXT: &str = "stepkeep folder fingerprint, version 1";
 /// plain copy. Times, modes and the path itself do not count. Nor do entries whose names begin
 /// with a dot, such as `.git` and `.cache`, which tools change on their own. Every byte is read
 /// at each call.
+///
+/// # Errors
+///
+/// [`Error::Storage`] if something cannot be read, and [`Error::Invalid`] for a special file or a
+/// circle of links.
 pub fn fingerprint(path: impl AsRef<Path>) -> Result<Digest> {
     let env = Env::real();
     let mut walk = Walk {

@@ -35,11 +35,20 @@ impl Identity {
     }
 
     /// The identity that is this struct or map.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if it is no struct or map, or holds a tensor or bytes.
     pub fn of<T: Serialize + ?Sized>(settings: &T) -> Result<Self> {
         Self::from_value(state::to_value_named("identity", settings)?)
     }
 
     /// Adds a value at a dotted path that is not set yet.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the path is malformed or set already, or the value holds a tensor or
+    /// bytes.
     pub fn with<T: Serialize + ?Sized>(mut self, path: &str, value: &T) -> Result<Self> {
         let segments: Vec<_> = path.split('.').collect();
         if segments.contains(&"") || segments.len() > limits::NESTING {

@@ -128,7 +128,9 @@ impl Drop for Collective {
 impl Link {
     fn gather(&self, message: &Message<impl Serialize>) -> Result<Vec<Vec<u8>>> {
         if let Some(why) = &self.ended {
-            return Err(Error::invalid(format!("the ranks have parted: {why}")));
+            return Err(Error::invalid(format!(
+                "the run has already ended on the other ranks: {why}"
+            )));
         }
         let message = serde_json::to_vec(message).map_err(Error::internal)?;
         self.group.all_gather(&message)

@@ -17,7 +17,11 @@ pub trait Group: Send + Sync {
     fn size(&self) -> usize;
 
     /// Gives every rank's message to every rank, in the order of ranks. The messages differ in
-    /// length. It must fail, after a time, if some rank never calls it. Its error ends the run.
+    /// length. It must fail, after a time, if some rank never calls it.
+    ///
+    /// # Errors
+    ///
+    /// Any error ends the run on this rank, and reaches the caller unchanged.
     fn all_gather(&self, message: &[u8]) -> Result<Vec<Vec<u8>>>;
 
     /// Tells the others that this rank has left the run between two boundaries, as when its step

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 /// How every such file begins.
 pub(super) const OPENING: &[u8] = br#"{"stepkeep":"#;
 
-/// The same in every version, so that a flipped bit in the version is damage and not news.
+/// Its form never changes with the version, so that a flipped bit in the version is damage and not news.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Envelope<'a> {

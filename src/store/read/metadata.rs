@@ -115,7 +115,7 @@ impl<'a> MetadataReader<'a> {
         role: &str,
         parse: impl FnOnce(&[u8]) -> Result<T, Unreadable>,
     ) -> Result<(Buffer, T)> {
-        let read = objects::read(&self.root, Location::whole(object), self.fsync);
+        let read = objects::read(self.root, Location::whole(object), self.fsync);
         let parsed = read.and_then(|bytes| match parse(&bytes) {
             Ok(parsed) => Ok((bytes, parsed)),
             Err(why) => Err(self.root.unreadable(&object_name(object.digest), why)),

@@ -227,7 +227,7 @@ impl Writer {
             self.head.as_ref().map_or(0, |h| h.listed.cursor),
         );
         if cursor <= at {
-            return Err(Error::invalid(format!(
+            return Err(Error::internal(format!(
                 "cannot commit cursor {cursor}: the root is already at {at}"
             )));
         }
