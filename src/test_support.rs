@@ -1,5 +1,8 @@
 //! Helpers that the unit tests of several modules, and the fuzz targets, share.
 
+// Only tests and fuzz targets are built with it, and they fail by panicking.
+#![allow(clippy::unwrap_used)]
+
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};

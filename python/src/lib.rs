@@ -2,7 +2,6 @@
 //!
 //! It deals in plain Python values and raw tensors, and knows nothing of NumPy or torch.
 
-mod errors;
 mod events;
 mod monitor;
 mod reader;
@@ -18,7 +17,7 @@ use pyo3::prelude::*;
 mod _native {
     use pyo3::prelude::*;
 
-    use super::errors::Raise;
+    use super::runtime::errors::Raise;
 
     #[pymodule_export]
     use super::{

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use stepkeep::Error;
 
-use crate::errors::Raise;
+use crate::runtime::errors::Raise;
 use crate::runtime::interpreter::guarded;
 
 /// Returns what is wrong, if anything. `attempt` runs on the calling thread.

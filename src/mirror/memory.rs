@@ -1,5 +1,8 @@
 //! A bucket in memory, whose calls a test can fail, hold up or deliver late.
 
+// Only tests and fuzz targets are built with it, and they fail by panicking.
+#![allow(clippy::unwrap_used)]
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -6,8 +6,8 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use stepkeep::usage::{self, Summary};
 
-use crate::errors::Raise;
 use crate::runtime::blocking::lock;
+use crate::runtime::errors::Raise;
 
 /// Serializes a plain struct, which cannot fail.
 pub(crate) fn json(value: &impl serde::Serialize) -> String {

@@ -6,9 +6,9 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use stepkeep::workers::{self, Registration, Report};
 
-use crate::errors::Raise;
 use crate::monitor::usage::json;
 use crate::runtime::blocking::lock;
+use crate::runtime::errors::Raise;
 
 #[pyclass(frozen, module = "stepkeep._native")]
 pub(crate) struct Board(pub(crate) workers::Board);

@@ -12,8 +12,8 @@ use stepkeep::Error;
 use tracing::Dispatch;
 use tracing::dispatcher::with_default;
 
-use crate::errors::invalid;
 use crate::runtime::blocking::{Caller, POLL, interruptible, lock};
+use crate::runtime::errors::invalid;
 use crate::runtime::interpreter;
 use crate::values::memory;
 

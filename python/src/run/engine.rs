@@ -13,7 +13,6 @@ use stepkeep::{
 };
 use stepkeep::{Step, StopHandle, StopReason};
 
-use crate::errors::{Raise, is_storage_error};
 use crate::events;
 use crate::monitor::usage::Sampler;
 use crate::monitor::workers::Board;
@@ -21,6 +20,7 @@ use crate::run::calls::Calls;
 use crate::run::group::Group;
 use crate::run::job::Job;
 use crate::run::settings::Settings;
+use crate::runtime::errors::{Raise, is_storage_error};
 use crate::values::artifacts::Stored;
 use crate::values::tree::from_python;
 

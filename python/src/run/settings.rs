@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use stepkeep::Config;
 use stepkeep::devices::Topology;
 
-use crate::errors::Raise;
+use crate::runtime::errors::Raise;
 
 #[pyclass(frozen, module = "stepkeep._native")]
 pub(crate) struct Settings {

@@ -12,8 +12,8 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use stepkeep::Error;
 
-use crate::errors::{Raise, internal};
-use crate::runtime::interpreter::guarded;
+use super::errors::{Raise, internal};
+use super::interpreter::guarded;
 
 pub(crate) const POLL: Duration = Duration::from_millis(20);
 

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::errors::Raise;
 use crate::runtime::blocking::interruptible;
+use crate::runtime::errors::Raise;
 use crate::values::memory;
 use crate::values::tree::RawTensor;
 

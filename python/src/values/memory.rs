@@ -10,7 +10,7 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyMemoryView};
 
-use crate::errors::internal;
+use crate::runtime::errors::internal;
 
 /// How many [`Loan`]s there are.
 static LOANS: AtomicUsize = AtomicUsize::new(0);

@@ -9,8 +9,8 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyT
 use stepkeep::state::{self, Int, Key, Map};
 use stepkeep::{Tensor, Value};
 
-use crate::errors::{Raise, internal, invalid};
 use crate::runtime::blocking::lock;
+use crate::runtime::errors::{Raise, internal, invalid};
 use crate::values::memory;
 
 /// A tensor of no framework. One object stands for one tensor, wherever it appears.

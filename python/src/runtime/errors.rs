@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use stepkeep::Error;
 
-use crate::runtime::interpreter::guarded;
+use super::interpreter::guarded;
 
 /// Adds `.raise()` to the library's results.
 pub(crate) trait Raise<T> {
