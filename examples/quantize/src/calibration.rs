@@ -126,7 +126,10 @@ mod tests {
     #[test]
     fn windows_are_spread_over_the_whole_text() {
         let folder = tempfile::tempdir().unwrap();
-        let (file, model) = (folder.path().join("a.txt"), Model::open(None).unwrap());
+        let (file, model) = (
+            folder.path().join("a.txt"),
+            crate::model::open(None).unwrap(),
+        );
         std::fs::write(&file, "abcdefghijklm").unwrap();
         let tokens = tokens(Some(&file), &model, 3, 2).unwrap();
         assert_eq!(tokens, b"abefij".map(u32::from));

@@ -24,7 +24,7 @@ use stepkeep::Outcome;
 use crate::args::Args;
 use crate::export::Target;
 use crate::job::Job;
-use crate::model::{Model, SINGLE};
+use crate::model::SINGLE;
 use crate::report::{Report, print};
 
 fn main() -> ExitCode {
@@ -45,7 +45,7 @@ fn quantize(args: &Args) -> Result<ExitCode> {
     events::listen(report.clone())?;
     let checkpoint = checkpoint::open(args)?;
 
-    let model = Model::open(args.model.as_deref())?;
+    let model = model::open(args.model.as_deref())?;
     model.config.check(settings.grid, settings.seq_len)?;
     let text = args.calibration.as_deref();
     let tokens = calibration::tokens(text, &model, settings.samples, settings.seq_len)?;

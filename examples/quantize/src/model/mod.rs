@@ -1,13 +1,14 @@
-//! The source model: where it comes from, and reading it a layer at a time.
+//! The source model, read a layer at a time.
 
 mod builtin;
 pub mod config;
 mod folder;
 mod hub;
+mod source;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use half::{bf16, f16};
@@ -17,6 +18,7 @@ use tokenizers::Tokenizer;
 
 use self::config::{Config, EMBEDDING, HEAD};
 pub use self::folder::{CONFIG, INDEX, SINGLE};
+pub use self::source::open;
 use crate::maths::forward::{Layer, Linear};
 use crate::maths::matrix::{Matrix, all_finite};
 
@@ -85,27 +87,6 @@ pub struct Model {
 }
 
 impl Model {
-    /// Opens a folder or a Hugging Face name, or else the built-in model.
-    pub fn open(name: Option<&Path>) -> Result<Self> {
-        let Some(name) = name else {
-            return builtin::model();
-        };
-        if name.is_dir() {
-            return folder::open(name);
-        }
-        let shown = name.display();
-        ensure!(
-            !name.exists(),
-            "--model {shown} is a file; give the folder that holds config.json"
-        );
-        match name.to_str().filter(|name| hub::is_name(name)) {
-            Some(name) => folder::open(&hub::download(name)?),
-            None => {
-                bail!("--model {shown} is neither a folder nor a Hugging Face name (owner/model)")
-            }
-        }
-    }
-
     pub fn weight(&self, name: &str) -> Result<&Weight> {
         self.weights
             .get(name)
