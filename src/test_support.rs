@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Arc, Mutex};
 
 use tracing::field::{Field, Visit};
@@ -32,6 +33,31 @@ pub(crate) fn noise(seed: u64, len: usize) -> Vec<u8> {
         .finalize_xof()
         .fill(&mut bytes);
     bytes
+}
+
+/// Memory that its owner changes behind a `Bytes`, as a Python thread can.
+#[derive(Clone)]
+pub(crate) struct SharedMemory(Arc<[AtomicU8]>);
+
+impl SharedMemory {
+    pub(crate) fn new(bytes: &[u8]) -> Self {
+        Self(bytes.iter().copied().map(AtomicU8::new).collect())
+    }
+
+    /// Replaces the first bytes.
+    pub(crate) fn overwrite(&self, bytes: &[u8]) {
+        for (cell, byte) in self.0.iter().zip(bytes) {
+            cell.store(*byte, Ordering::SeqCst);
+        }
+    }
+}
+
+impl AsRef<[u8]> for SharedMemory {
+    #[allow(unsafe_code)]
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: atomics are plain bytes, and the simulation runs one thread at a time.
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len()) }
+    }
 }
 
 /// One event, as a subscriber sees it.

@@ -73,6 +73,10 @@ fn load_at(history: &History, cursor: u64) -> crate::Result<Loaded> {
 
 /// Verifies every listed generation, since each is one that a fallback may need.
 pub(super) fn audit(script: &Script, machine: &Machine) -> Outcome<Holdings> {
+    // On a pool's thread, hashing would share its work with the threads that are being watched.
+    if rayon::current_thread_index().is_some() {
+        return std::thread::scope(|scope| scope.spawn(|| audit(script, machine)).join().unwrap());
+    }
     let history = history(machine).map_err(|error| format!("the root is refused: {error}"))?;
     let mut holdings = Holdings::default();
     for cursor in history.cursors().into_iter().map(|cursor| cursor as usize) {

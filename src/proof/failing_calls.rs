@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use fastrand::Rng;
+
 use super::audit::audit_finished;
 use super::explorer::Explorer;
 use super::scenarios::neglected;
@@ -30,7 +32,7 @@ fn needs_room(call: &Call) -> bool {
 /// Runs a job whose `nth` call fails, and then one that finishes on a disk that works. Returns
 /// `false` if the job has fewer calls.
 fn fail(trial: &Trial, explorer: &Explorer, nth: usize, how: Failure, code: i32) -> Outcome<bool> {
-    let (process, struck) = (trial.machine.process(), Arc::new(AtomicBool::new(false)));
+    let (process, struck) = (trial.process_on("here"), Arc::new(AtomicBool::new(false)));
     let (watch, has_struck, mut calls) = (explorer.watch_syncs(trial), struck.clone(), 0..);
     let watch_next = watch.clone();
     process.on_call(move |call| {
@@ -73,7 +75,7 @@ fn fail(trial: &Trial, explorer: &Explorer, nth: usize, how: Failure, code: i32)
     }
 
     // The machine stays up, so whatever a failed fsync dropped can still be read.
-    let next = trial.machine.process();
+    let next = trial.process_on("here");
     next.on_call(move |call| {
         watch_next(call);
         Fault::None
@@ -87,6 +89,20 @@ fn fail(trial: &Trial, explorer: &Explorer, nth: usize, how: Failure, code: i32)
     explorer.verdict()?;
     audit_finished(&trial.script, &trial.machine)?;
     Ok(struck.load(Relaxed))
+}
+
+/// A few runs, each with a call and a kind of failure that the script's seed picks.
+pub(super) fn fail_seeded_calls(script: &Arc<Script>, explorer: &Explorer) -> Outcome {
+    let mut rng = Rng::with_seed(!script.seed);
+    let kinds = [Failure::Once, Failure::OnceButApplied, Failure::ForGood];
+    kinds.into_iter().try_for_each(|how| {
+        let (nth, code) = (rng.usize(..200), [libc::EIO, libc::ENOSPC][rng.usize(..2)]);
+        match fail(&Trial::fresh(script), explorer, nth, how, code) {
+            Ok(true) => Ok(()),
+            Ok(false) => Err(format!("the job made fewer than {nth} calls")),
+            Err(why) => Err(format!("errno {code}, call {nth}, {how:?}: {why}")),
+        }
+    })
 }
 
 fn fail_every_call(how: Failure, codes: &[i32]) {

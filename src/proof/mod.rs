@@ -10,6 +10,8 @@ mod mutations;
 mod scenarios;
 mod script;
 mod signature;
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod threads;
 mod trial;
 mod two_hosts;
 mod two_writers;

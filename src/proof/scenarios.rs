@@ -6,14 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use fastrand::Rng;
 
-use super::audit::{Promise, history};
+use super::audit::{Promise, audit_finished, history};
 use super::explorer::Explorer;
-use super::script::{STEPS, Script};
+use super::script::{NAMES, STEPS, Script};
 use super::trial::{Attempt, Trial};
 use super::{Outcome, ROOT, in_root};
-use crate::Error;
 use crate::store::object_name;
 use crate::sys::sim::{Call, Fault, Locks, Loss, SimProcess};
+use crate::{Error, Stored};
 
 /// Picks the calls to leave out, given whether their process is still opening the root.
 pub(super) type Omission = fn(&Call, bool) -> bool;
@@ -30,10 +30,7 @@ fn start(
     omit: Omission,
     mut watch: impl FnMut(&Call, bool) -> Fault + Send + 'static,
 ) -> Outcome<(SimProcess, Attempt)> {
-    let (process, opening) = (
-        trial.machine.process_on(host),
-        Arc::new(AtomicBool::new(true)),
-    );
+    let (process, opening) = (trial.process_on(host), Arc::new(AtomicBool::new(true)));
     let is_opening = opening.clone();
     process.on_call(move |call| match watch(call, is_opening.load(Relaxed)) {
         Fault::None if omit(call, is_opening.load(Relaxed)) => Fault::Skip,
@@ -89,6 +86,44 @@ pub(super) fn eventful(script: &Arc<Script>, explorer: &Explorer, omit: Omission
     fourth.finish().map_err(text)?;
     explorer.cut(&trial);
     explorer.verdict()
+}
+
+/// One writer that never waits for a commit, and reads its artifacts while one is in flight.
+pub(super) fn busy(script: &Arc<Script>, explorer: &Explorer, omit: Omission) -> Outcome {
+    let (trial, mut rng) = (Trial::fresh(script), Rng::with_seed(!script.seed));
+    let watch = explorer.watch(&trial);
+    let (_, mut attempt) = start(&trial, "alpha", omit, move |call, _| {
+        watch(call);
+        Fault::None
+    })?;
+    let text = |error: Error| error.to_string();
+    let expect = |cursor: usize, name: &str, stored: Option<Stored>| {
+        let read = stored
+            .map(|stored| stored.read())
+            .transpose()
+            .map_err(text)?;
+        match read.as_ref() == script.expected[cursor].1.get(name) {
+            true => Ok(()),
+            false => Err(format!("the loop read a wrong {name:?} of step {cursor}")),
+        }
+    };
+    for cursor in 1..=STEPS {
+        attempt.step_to(cursor).map_err(text)?;
+        let handle = &attempt.handle;
+        let (durable, artifacts) = (handle.stats().durable(), handle.artifacts());
+        for name in NAMES {
+            match rng.u8(..12) {
+                // Seldom, since it may wait for the commit.
+                0 => expect(cursor, name, handle.latest(name).map_err(text)?)?,
+                1..=8 => expect(durable, name, artifacts.get(name))?,
+                _ => {}
+            }
+        }
+    }
+    attempt.finish().map_err(text)?;
+    explorer.cut(&trial);
+    explorer.verdict()?;
+    audit_finished(script, &trial.machine).map(drop)
 }
 
 /// A root is copied, and resumed before any of the copy is on the disk. Nothing is promised

@@ -13,10 +13,10 @@ use super::ROOT;
 use crate::limits::SMALL_BYTES;
 use crate::sys::sim::{Direct, Locks, Loss, Machine};
 use crate::test_support::noise;
-use crate::{Config, Plan, Tensor, Value};
+use crate::{Config, Interval, Plan, Tensor, Value};
 
 pub(super) const STEPS: usize = 6;
-const NAMES: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
+pub(super) const NAMES: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
 const STOCK: usize = 7;
 
 /// How an artifact is handed over.
@@ -41,6 +41,12 @@ pub(super) struct Script {
     pub(super) stock: Vec<Bytes>,
     /// The state and the artifacts at each cursor.
     pub(super) expected: Vec<(Value, BTreeMap<&'static str, Bytes>)>,
+    /// Whether its writers have real threads. Those that recover from a power cut never do.
+    pub(super) threads: bool,
+    /// Whether artifacts are given by `hand_over`, and not by `capture`.
+    pub(super) hands_over: bool,
+    /// The steps from one commit to the next.
+    interval: usize,
     keep_last: usize,
     keep_every: usize,
     background: bool,
@@ -54,18 +60,44 @@ pub(super) fn source(content: usize) -> String {
 
 impl Script {
     pub(super) fn new(seed: u64) -> Self {
-        Self::build(seed, false)
+        Self::build(seed, 0)
     }
 
     /// Also has a large tensor and a large artifact, which make every check slower.
     pub(super) fn with_large_data(seed: u64) -> Self {
-        Self::build(seed, true)
+        Self::build(seed, 1)
     }
 
-    fn build(seed: u64, large: bool) -> Self {
-        let mut rng = Rng::with_seed(seed);
+    /// Commits in the background, on real threads. One in seven has several large artifacts,
+    /// since only those are hashed and written side by side.
+    pub(super) fn for_threads(seed: u64) -> Self {
+        let script = Self::build(seed, if seed % 7 == 1 { 4 } else { 0 });
+        // Room for a part of a large step, or of a small one, or for all.
+        let budgets = [150, 2 * SMALL_BYTES + 8192, 16 * SMALL_BYTES];
+        let mut rng = Rng::with_seed(!seed);
+        Self {
+            threads: true,
+            hands_over: rng.bool(),
+            background: true,
+            staging_bytes: budgets[rng.usize(..3)],
+            ..script
+        }
+    }
+
+    /// Leaves steps between the commits, whose artifacts are handed over during a commit.
+    pub(super) fn committing_every(self, interval: usize) -> Self {
+        Self {
+            interval,
+            hands_over: true,
+            keep_every: STEPS,
+            ..self
+        }
+    }
+
+    fn build(seed: u64, large_contents: usize) -> Self {
+        let (mut rng, large) = (Rng::with_seed(seed), large_contents > 0);
         let len = |content| match content {
-            0 if large => SMALL_BYTES,
+            _ if content < large_contents => SMALL_BYTES,
             _ => 40 + 30 * content,
         };
         let stock: Vec<Bytes> = (0..STOCK).map(|c| noise(c as u64, len(c)).into()).collect();
@@ -95,6 +127,9 @@ impl Script {
             edits,
             stock,
             expected,
+            threads: false,
+            hands_over: false,
+            interval: 1,
             keep_last: [2, 2, 3][rng.usize(..3)],
             keep_every: [3, 4, STEPS][rng.usize(..3)],
             background: seed.is_multiple_of(2),
@@ -106,14 +141,20 @@ impl Script {
     pub(super) fn config(&self) -> Config {
         (Config::new(ROOT).keep_last(self.keep_last))
             .keep_every(self.keep_every)
+            .interval(Interval::steps(self.interval).unwrap())
             .background(self.background)
             .staging_bytes(self.staging_bytes)
     }
 
     /// The cursors that a finished root retains, if no commit failed.
     pub(super) fn retained(&self) -> Vec<usize> {
-        let kept = |c: &usize| c + self.keep_last > STEPS || c.is_multiple_of(self.keep_every);
-        (1..=STEPS).filter(kept).collect()
+        let kept = |c: &usize| {
+            c + self.keep_last * self.interval > STEPS || c.is_multiple_of(self.keep_every)
+        };
+        (self.interval..=STEPS)
+            .step_by(self.interval)
+            .filter(kept)
+            .collect()
     }
 
     /// A machine with the stock on its disk, and no root.

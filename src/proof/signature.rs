@@ -9,13 +9,15 @@ use std::ffi::{OsStr, OsString};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, Weak};
 
+use serde::{Deserialize, Serialize};
+
 use super::in_root;
 use crate::Digest;
 use crate::store::Current;
 use crate::store::parsers::Record;
 use crate::sys::sim::Machine;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(super) struct Signature {
     /// Of `CURRENT` and the objects.
     pub(super) stored: u64,

@@ -8,10 +8,14 @@ mod allocations;
 mod cache;
 mod call;
 mod interleaving;
+#[cfg(all(test, target_os = "linux", target_env = "gnu"))]
+mod libc_calls;
 mod machine;
 mod memory_disk;
 mod process;
 mod process_disk;
+#[cfg_attr(not(all(target_os = "linux", target_env = "gnu")), allow(dead_code))]
+mod scheduler;
 #[cfg(test)]
 mod tests;
 
@@ -21,3 +25,5 @@ pub(crate) use interleaving::interleave;
 pub(crate) use machine::{Caches, Direct, Locks, Machine};
 pub(crate) use memory_disk::Loss;
 pub(crate) use process::SimProcess;
+#[cfg(all(test, target_os = "linux", target_env = "gnu"))]
+pub(crate) use scheduler::{Turn, run_scheduled};

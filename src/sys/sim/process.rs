@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use super::call::{Call, Fault};
 use super::machine::{Locks, Machine, State};
+use super::scheduler::in_turn;
 use crate::sys::disk::{Guard, Lock};
 use crate::sys::env::Env;
 use crate::sys::host::{Host, Liveness, OsHost, Process, Task};
@@ -62,8 +63,8 @@ impl SimProcess {
         }
     }
 
-    /// Runs background work on real threads. Otherwise it runs at once, so that the order of
-    /// all calls is fixed.
+    /// Runs background work on real threads. Only a schedule then fixes the order of the calls.
+    /// Without threads, such work runs at once.
     pub(crate) fn with_threads(self) -> Self {
         Self {
             threads: true,
@@ -136,6 +137,10 @@ impl SimProcess {
     }
 
     pub(super) fn decide(&self, call: &Call) -> Fault {
+        in_turn(call, || self.ask_hook(call))
+    }
+
+    fn ask_hook(&self, call: &Call) -> Fault {
         if self.is_dead() {
             return Fault::Kill;
         }
