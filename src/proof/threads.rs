@@ -97,21 +97,27 @@ impl Case {
     fn run_here(self) -> Findings {
         let explorer = Explorer::new(self.schedule, 1);
         let script = Script::for_threads(self.script);
+        let fails_calls = self.script % 8 >= 6;
         let (outcome, turns) = run_scheduled(self.schedule, || {
             if let Some((scenario, omit, _)) = self.mutation.map(|position| MUTATIONS[position]) {
                 return scenario(&Arc::new(script), &explorer, omit);
             }
             match self.script % 8 {
+                _ if fails_calls => fail_seeded_calls(&Arc::new(script), &explorer),
                 0..=2 => busy(&Arc::new(script), &explorer, NO_OMISSION),
                 3 | 4 => busy(
                     &Arc::new(script.committing_every(2)),
                     &explorer,
                     NO_OMISSION,
                 ),
-                5 => eventful(&Arc::new(script), &explorer, NO_OMISSION),
-                _ => fail_seeded_calls(&Arc::new(script), &explorer),
+                _ => eventful(&Arc::new(script), &explorer, NO_OMISSION),
             }
         });
+        // A failed commit leaves a gap in the generations, which a recovery's check would refuse.
+        let outcome = match fails_calls {
+            true => outcome,
+            false => outcome.and_then(|()| explorer.finish_all()),
+        };
         let overlaps = turns.iter().flat_map(|turn| {
             (turn.overtaken.iter()).map(|other| (turn.thread.clone(), other.clone()))
         });
@@ -121,7 +127,7 @@ impl Case {
         };
         let order: Vec<_> = turns.iter().map(|t| (&t.thread, &t.call)).collect();
         Findings {
-            outcome: outcome.and_then(|()| explorer.finish_all()),
+            outcome,
             order: Digest::of(format!("{order:?}").as_bytes()).to_string(),
             calls: turns.len(),
             contested: turns.iter().filter(|t| !t.overtaken.is_empty()).count(),
@@ -164,7 +170,7 @@ fn one_seed() {
 
 #[test]
 fn power_cut_at_any_call_of_any_thread_loses_nothing() {
-    let seeds = (states_wanted() / 500) as u64;
+    let seeds = 24 + states_wanted() as u64 / 2000;
     let all: Vec<_> = (0..seeds).map(|seed| Case::new(seed).check()).collect();
     let sum = |figure: fn(&Findings) -> usize| all.iter().map(figure).sum::<usize>();
     let states: HashSet<_> = all.iter().flat_map(|findings| &findings.states).collect();

@@ -1,22 +1,11 @@
 //! Memory that changes, or has to be let go of, in the middle of a commit.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::*;
 use crate::sys::sim::Direct;
-
-/// Memory that its owner changes behind a `Bytes`, as a Python thread can.
-#[derive(Clone)]
-struct Shared(Arc<[AtomicU8]>);
-
-impl AsRef<[u8]> for Shared {
-    #[allow(unsafe_code)]
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: atomics are plain bytes, and the simulation runs on one thread.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len()) }
-    }
-}
+use crate::test_support::SharedMemory;
 
 #[test]
 fn objects_match_their_names_although_the_memory_changes_at_every_call() {
@@ -29,14 +18,12 @@ fn objects_match_their_names_although_the_memory_changes_at_every_call() {
             let machine = machine().with_direct(direct);
             let process = machine.process();
             let mut attempt = Attempt::start(&process, config, 2);
-            let memory = Shared((0..SMALL_BYTES + 5).map(|_| AtomicU8::new(0)).collect());
+            let memory = SharedMemory::new(&vec![0; SMALL_BYTES + 5]);
             let bytes = Bytes::from_owner(memory.clone());
             let mut calls = 0_u32;
             process.on_call(move |_| {
                 calls += 1;
-                for (cell, byte) in memory.0.iter().zip(calls.to_le_bytes()) {
-                    cell.store(byte, Ordering::SeqCst);
-                }
+                memory.overwrite(&calls.to_le_bytes());
                 Fault::None
             });
             let ((), warned) = warnings(|| {
