@@ -28,7 +28,7 @@ fn reference(bytes: &[u8]) -> ObjectRef {
     }
 }
 
-/// The `CURRENT` that has this body.
+/// The `CURRENT`, or the mirror's `HEAD`, that has this body.
 pub(super) fn seal(body: &[u8]) -> Vec<u8> {
     let end = format!(r#","blake3":"{}"}}"#, Digest::of(body));
     [br#"{"stepkeep":"#, body, end.as_bytes()].concat()
@@ -115,7 +115,7 @@ impl Forged {
         self.attempt(None)
     }
 
-    /// The same, for a job whose identity differs.
+    /// Whether the root resumes for a job whose identity differs, if `allowed` may differ.
     pub(super) fn resumes_with_a_change(self, allowed: &str) -> bool {
         self.attempt(Some(allowed))
     }

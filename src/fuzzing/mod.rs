@@ -1,15 +1,17 @@
 //! The bodies of the fuzz targets in `fuzz/`. They exist only in a fuzzing build and in tests.
 //!
-//! Random bytes never match a digest. So each input is sealed into an otherwise valid root, with
-//! every digest above it made to fit, and a real checkpoint resumes that root and commits to it.
+//! Random bytes never match a digest. So each input is sealed into an otherwise valid root or
+//! mirror, with every digest above it made to fit, and a real checkpoint resumes it and commits.
 
 mod forge;
+mod mirror;
 mod subject;
 
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
 
 use self::forge::{Forged, PART};
+use self::mirror::ForgedMirror;
 use crate::devices::DeviceCheck;
 use crate::state::{DType, Device, codec};
 use crate::store::parsers::{Record, apply_index, decode_parts};
@@ -49,10 +51,7 @@ pub const CURRENT: Target = Target {
         ]
     },
     feed: |input| {
-        let file = match input {
-            [b'F', file @ ..] => file.to_vec(),
-            [_, body @ ..] | body => forge::seal(body),
-        };
+        let file = sealed(input);
         let parsed = Current::decode(&file).is_ok();
         worth_a_run(parsed, input) && Forged::valid().with_current(file).resumes()
     },
@@ -111,6 +110,30 @@ pub const CONTINUATION: Target = Target {
     },
 };
 
+/// A mirror's `HEAD`, as a whole file after `F`, or as a body that gets its checksum.
+pub const MIRROR_HEAD: Target = Target {
+    seeds: || {
+        let mirror = ForgedMirror::valid();
+        vec![
+            [b"F", mirror.head()].concat(),
+            [b"B", &mirror.head_body()[..]].concat(),
+        ]
+    },
+    feed: |input| {
+        let mirror = ForgedMirror::valid().with_head(sealed(input));
+        worth_a_run(mirror.generations().is_ok(), input) && mirror.resumes()
+    },
+};
+
+/// A mirror's table of keys.
+pub const MIRROR_TABLE: Target = Target {
+    seeds: || vec![ForgedMirror::valid().table().to_vec()],
+    feed: |input| {
+        let mirror = ForgedMirror::valid().with_table(input);
+        worth_a_run(mirror.generations().is_ok(), input) && mirror.resumes()
+    },
+};
+
 /// Every option that is given as text. After `P` it is a pattern for `allow_changes`.
 pub const OPTIONS: Target = Target {
     seeds: || {
@@ -141,6 +164,13 @@ pub const OPTIONS: Target = Target {
     },
 };
 
+fn sealed(input: &[u8]) -> Vec<u8> {
+    match input {
+        [b'F', file @ ..] => file.to_vec(),
+        [_, body @ ..] | body => forge::seal(body),
+    }
+}
+
 /// A run costs a thousand parses, and refusals are much alike, so one in 64 of them gets one.
 fn worth_a_run(parsed: bool, input: &[u8]) -> bool {
     parsed || Digest::of(input).as_bytes()[0] < 4
@@ -161,7 +191,8 @@ fn round_trips<T: FromStr<Err: Debug> + Display + PartialEq + Debug>(text: &str)
 #[test]
 fn seeds_are_accepted_and_their_mutants_break_no_promise() {
     let mut rng = fastrand::Rng::with_seed(1);
-    for target in [CURRENT, LEASE, MANIFEST, INDEX, CONTINUATION, OPTIONS] {
+    let of_a_root = [CURRENT, LEASE, MANIFEST, INDEX, CONTINUATION, OPTIONS];
+    for target in of_a_root.into_iter().chain([MIRROR_HEAD, MIRROR_TABLE]) {
         let mut refused = 0;
         for seed in (target.seeds)() {
             assert!(target.run(&seed), "{}", seed.escape_ascii());

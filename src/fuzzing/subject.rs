@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use crate::devices::{Gpu, Topology};
 use crate::state::{Device, Record};
-use crate::sys::sim::Machine;
+use crate::sys::sim::{Locks, Machine};
 use crate::*;
 
 pub(super) const ROOT: &str = "/run";
@@ -63,26 +63,50 @@ fn every_kind() -> Value {
     ])
 }
 
-/// Resumes the root. `allowed` changes the identity, and names what may differ.
-pub(super) fn start(
-    machine: &Machine,
-    allowed: Option<&str>,
-) -> Result<(Subject, Run<'static, Subject>)> {
+pub(super) fn config() -> Config {
     let gpu = Gpu::new(0, "GPU-0", "model", (9, 0)).with_serial("1");
     let devices = Topology::new().with_pool("work", [Device::cuda(0)]);
-    let config = (Config::new(ROOT).devices(devices.with_gpu(gpu)))
-        .background(false)
-        .allow_changes(allowed);
-    let mut subject = Subject {
-        bits: if allowed.is_some() { 8 } else { 4 },
+    (Config::new(ROOT).devices(devices.with_gpu(gpu))).background(false)
+}
+
+fn open(machine: &Machine, config: Config) -> Result<(Subject, Looper<'static, Subject>)> {
+    let subject = Subject {
+        bits: 4,
         state: every_kind(),
         done: 0,
         carried: Artifacts::default(),
     };
     let checkpoint = Checkpoint::open_in(config.watch(false), machine.process().env())?;
     let looper = Looper::new(Plan::numbered("layer", STEPS)?).with(checkpoint);
+    Ok((subject, looper))
+}
+
+/// Resumes the root. `allowed` changes the identity, and names what may differ.
+pub(super) fn start(
+    machine: &Machine,
+    allowed: Option<&str>,
+) -> Result<(Subject, Run<'static, Subject>)> {
+    let (mut subject, looper) = open(machine, config().allow_changes(allowed))?;
+    if allowed.is_some() {
+        subject.bits = 8;
+    }
     let run = looper.start(&mut subject)?;
     Ok((subject, run))
+}
+
+/// Starts on a new machine, does one step and stops, which waits for a mirror. Returns the step's
+/// index. Only the start may fail.
+pub(super) fn do_one_step(config: Config) -> Result<usize> {
+    let (mut subject, looper) = open(&Machine::new(Locks::Local), config)?;
+    let (stop, mut done) = (looper.stop_handle(), None);
+    let outcome = looper.run(&mut subject, |subject, step| {
+        assert_eq!(subject.state, every_kind());
+        (subject.done, done) = (step.index() + 1, Some(step.index()));
+        stop.request(StopReason::Caller);
+        Ok(())
+    });
+    assert_eq!(outcome.is_ok(), done.is_some(), "{outcome:?}");
+    outcome.map(|_| done.unwrap())
 }
 
 /// Commits each step up to `cursor`, closes the root, and returns the state.

@@ -47,7 +47,7 @@ pub struct Config {
     mirror_patience: Duration,
     pub(super) mirror_wait: Duration,
     pub(crate) group: Option<Callback<dyn Group>>,
-    pub(super) connector: Connector,
+    pub(crate) connector: Connector,
     #[cfg(feature = "cuda")]
     gpus_in_use: Option<Callback<dyn Fn() -> bool + Send + Sync>>,
     /// Whether the GPUs among the devices are those that a child process saw.
