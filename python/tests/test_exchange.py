@@ -24,8 +24,10 @@ def test_rust_resumes_what_python_wrote_and_python_what_rust_wrote(root):
             run.artifacts["python"] = {"w": torch.ones(1, dtype=torch.bfloat16)}
             run.request_stop()
 
+    # The same packages as in scripts/test, so that nothing is compiled again.
+    cargo = "cargo test --locked -p stepkeep -p quantize --test python_exchange -- --ignored"
     rust = subprocess.run(
-        ["cargo", "test", "-p", "stepkeep", "--test", "python_exchange", "--", "--ignored"],
+        cargo.split(),
         cwd=Path(__file__).parents[2],
         env=os.environ | {"STEPKEEP_TEST_ROOT": str(root)},
         capture_output=True,
