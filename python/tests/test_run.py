@@ -405,6 +405,25 @@ def test_run_that_found_its_root_busy_can_be_entered_later(root):
     assert list(stepkeep.load(root).artifacts) == ["0"]
 
 
+def test_finish_does_nothing_after_an_enter_that_failed(root):
+    waiting = stepkeep.Run(root, 1)
+    with stepkeep.Run(root), pytest.raises(stepkeep.Busy):
+        waiting.__enter__()
+    assert waiting.finish() is None
+
+
+def test_program_can_go_on_unsaved_after_a_failed_start(root):
+    with stepkeep.Run(root, 1, identity={"bits": 4}) as run:
+        for _ in run:
+            run.state["x"] = 0
+    with stepkeep.Run(root) as run:
+        with pytest.raises(stepkeep.Mismatch):
+            run.start(1, identity={"bits": 8})
+        run.state["x"], run.artifacts["a"] = 1, b"1"
+        assert (dict(run.state), list(run.artifacts)) == ({"x": 1}, ["a"])
+    assert stepkeep.load(root).state == {"x": 0}
+
+
 def test_cursor_counts_the_step_during_its_capture_and_not_after_that_failed(root):
     seen = []
 

@@ -35,14 +35,12 @@ pub(super) struct Waited {
 }
 
 impl Mirroring {
-    /// It takes a writer, so that what was resumed is durable here first. `on_upload` hears each
-    /// cursor that reaches the mirror.
+    /// It takes a writer, so that what was resumed is durable here first.
     pub(super) fn start(
         mirror: Option<Mirror>,
         writer: &Writer,
         config: &Config,
         reporter: &Reporter,
-        on_upload: impl Fn(u64) + Send + 'static,
     ) -> Result<Self> {
         let Some(mut mirror) = mirror else {
             return Ok(Self::default());
@@ -72,6 +70,8 @@ impl Mirroring {
         journal.record(&mirror.address().stamp(event, mirror.cursor()));
 
         let missed_a_rewind = mirror.has_missed_a_rewind();
+        let progress = reporter.progress.clone();
+        let on_upload = move |cursor| progress.note_uploaded(cursor);
         let uploader = Uploader::start(mirror, writer.root().clone(), journal.clone(), on_upload)?;
         let mirroring = Self {
             uploader: Some(uploader),

@@ -51,14 +51,17 @@ impl Stats {
 
 pub(super) struct Progress {
     pub(super) reader: Arc<ArtifactReader>,
+    /// Whether commits and uploads count at once. In a group they do once the ranks have compared them.
+    counts_at_once: bool,
     /// The figures, and the artifacts that are durable in this root.
     state: Mutex<(Stats, Table)>,
 }
 
 impl Progress {
-    pub(super) fn new(reader: ArtifactReader) -> Self {
+    pub(super) fn new(reader: ArtifactReader, counts_at_once: bool) -> Self {
         Self {
             reader: Arc::new(reader),
+            counts_at_once,
             state: Mutex::default(),
         }
     }
@@ -84,9 +87,18 @@ impl Progress {
         (stats.durable, stats.committed, *table) = (cursor, cursor, artifacts);
     }
 
+    pub(super) fn note_uploaded(&self, cursor: u64) {
+        if self.counts_at_once {
+            self.update(|stats| stats.mirrored = cursor as usize);
+        }
+    }
+
     pub(super) fn note_committed(&self, cursor: usize, receipt: Receipt) {
         let (stats, table) = &mut *lock(&self.state);
         stats.committed = cursor;
+        if self.counts_at_once {
+            stats.durable = cursor;
+        }
         stats.commits += 1;
         stats.bytes_written += receipt.written;
         *table = receipt.table;

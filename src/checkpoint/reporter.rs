@@ -18,11 +18,19 @@ pub(super) struct Reporter {
 
 impl Reporter {
     /// Handles read artifacts through `disk`, which no abort of the run may affect.
-    pub(super) fn new(leased: &LeasedRoot, config: &Config, disk: Arc<dyn Disk>) -> Self {
+    pub(super) fn new(
+        leased: &LeasedRoot,
+        config: &Config,
+        disk: Arc<dyn Disk>,
+        is_alone: bool,
+    ) -> Self {
         let workspace = leased.workspace();
         let journal = Arc::new(Journal::new(workspace.clone()));
         Self {
-            progress: Arc::new(Progress::new(ArtifactReader::for_run(workspace, disk))),
+            progress: Arc::new(Progress::new(
+                ArtifactReader::for_run(workspace, disk),
+                is_alone,
+            )),
             watch: match config.watch {
                 true => Watch::start(workspace, &journal, config.stall_after),
                 false => Watch::off(),

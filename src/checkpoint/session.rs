@@ -84,8 +84,7 @@ impl Session {
             .flat_map(Mirror::generations)
             .cloned()
             .collect();
-        let on_upload = ranks::on_upload(&collective, &reporter);
-        let mirroring = Mirroring::start(mirror, &writer, &config, &reporter, on_upload);
+        let mirroring = Mirroring::start(mirror, &writer, &config, &reporter);
         let mirroring = Arc::new(collective.confirm("the mirror", mirroring)?);
         let on_commit = ranks::on_commit(&collective, &reporter, mirroring.clone());
         let committer = Committer::new(writer, plan, &config, &reporter, on_commit);

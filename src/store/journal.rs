@@ -80,7 +80,7 @@ impl Journal {
         let attempt = attempt.map_or_else(|| root.new_token(), |token| Ok(token.into()))?;
         let mut line = line(root, &attempt, event)?;
         // A kill may have cut the last line short.
-        if !matches!(Self::tail(root, 1)?[..], [] | [b'\n']) {
+        if Self::tail(root, 1).is_ok_and(|last| !matches!(last[..], [] | [b'\n'])) {
             line.insert(0, b'\n');
         }
         let path = root.join(JOURNAL);

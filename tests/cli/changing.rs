@@ -108,6 +108,9 @@ fn rewind_collects_although_an_older_generation_is_damaged() {
     place.finish();
     fs::remove_file(older).unwrap();
     place
+        .run("rewind root --to 4")
+        .says(2, &["will be dropped", "--yes"]);
+    place
         .run("rewind root --to 4 --yes")
         .says(0, &["will be dropped"]);
     fs::remove_file(place.path("root/CURRENT")).unwrap();

@@ -28,6 +28,7 @@ class Attempt:
         self._engine: _native.Engine | None = None
         self._handlers: list[signal_handlers.Handler] = []
         self._pid = os.getpid()
+        self._was_closed = False
 
     @property
     def is_entered(self) -> bool:
@@ -38,8 +39,12 @@ class Attempt:
         """Whether the run has resumed, and has not ended since."""
         return self._engine is not None and self._engine.is_running
 
+    def was_closed(self) -> bool:
+        """Whether the caller has left the run, or failed to enter it. A failed start is neither."""
+        return self._was_closed
+
     def has_ended(self) -> bool:
-        return self._engine is not None and self._engine.has_ended
+        return self._was_closed if self._engine is None else self._engine.has_ended
 
     @property
     def cursor(self) -> int:
@@ -57,7 +62,7 @@ class Attempt:
 
     def open(self, listener: Callable[[Event], object] | None, signals: list[Signals]) -> None:
         """Takes the root. The caller keeps `listener` alive."""
-        self._pid = os.getpid()
+        self._pid, self._was_closed = os.getpid(), False
         for other in _holding.copy():
             if other._root == self._root and other.engine.is_closing:
                 other.engine.wait_until_closed()
@@ -88,6 +93,7 @@ class Attempt:
 
     def close(self, error: BaseException | None) -> None:
         """Waits for the commit in flight, and frees the root. It may be called again."""
+        self._was_closed = True
         try:
             if self._engine is not None and (reason := _failure(error)) is not None:
                 self._engine.note_failure(reason)

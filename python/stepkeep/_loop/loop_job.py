@@ -17,7 +17,7 @@ from .job import Changes, Handles, Job
 class LoopJob(Job):
     def __init__(self, rng: bool, attempt: Attempt, root: str) -> None:
         super().__init__(rng)
-        self.activity = StepActivity(attempt.has_ended)
+        self.activity = StepActivity(attempt.was_closed)
         self.state = State(self.activity)
         self.artifacts = Artifacts(self.activity, attempt.latest)
         self._attempt, self._root = attempt, root

@@ -1,4 +1,4 @@
-//! Several processes that commit together. Only this folder asks whether there is a group.
+//! Several processes that commit together. A session reaches them through [`seam::Ranks`].
 
 mod agreement;
 pub(super) mod candidates;
@@ -29,32 +29,15 @@ pub(super) fn start(
     })
 }
 
-/// What the uploader does with each cursor that reaches the mirror. In a group that counts only
-/// once the ranks have compared theirs.
-pub(super) fn on_upload(collective: &Collective, reporter: &Reporter) -> impl Fn(u64) + use<> {
-    let progress = collective
-        .rank()
-        .is_none()
-        .then(|| reporter.progress.clone());
-    move |cursor| {
-        if let Some(progress) = &progress {
-            progress.update(|stats| stats.mirrored = cursor as usize);
-        }
-    }
-}
-
-/// What follows each commit, on its thread. For a run alone it counts at once, and is uploaded.
+/// What follows each commit, on its thread. A run alone uploads it at once.
 pub(super) fn on_commit(
     collective: &Collective,
     reporter: &Reporter,
     mirroring: Arc<Mirroring>,
 ) -> OnCommit {
-    let (progress, journal) = (reporter.progress.clone(), reporter.journal.clone());
+    let journal = reporter.journal.clone();
     let is_alone = collective.rank().is_none();
     Box::new(move |event, head| {
-        if is_alone {
-            progress.update(|stats| stats.durable = event.cursor as usize);
-        }
         journal.record(&mirroring.stamp(event));
         if let Some(head) = head.filter(|_| is_alone) {
             mirroring.follow(head);

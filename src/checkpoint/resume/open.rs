@@ -62,7 +62,7 @@ impl Opened {
         let workspace = leased.workspace().clone();
         Notice::opened(&leased.root.path, workspace.token()).send();
         let mut opened = Self {
-            reporter: Reporter::new(&leased, &config, plain_disk),
+            reporter: Reporter::new(&leased, &config, plain_disk, rank.is_none()),
             leased,
             collective,
             mirror,

@@ -9,10 +9,7 @@ use crate::store::write::leased_root::LeasedRoot;
 
 /// A verified head for a root, and the generations to list with it. Nothing has changed yet.
 #[must_use]
-pub(crate) struct NewHead {
-    listing: Current,
-    head: Verified,
-}
+pub(crate) struct NewHead(Catalog);
 
 impl NewHead {
     /// The retained generation at `cursor`, without the later ones.
@@ -24,20 +21,21 @@ impl NewHead {
     }
 
     /// The first generation of `listing`.
-    pub(super) fn verify(leased: &LeasedRoot, listing: Current) -> Result<Self> {
+    pub(super) fn verify(leased: &LeasedRoot, mut listing: Current) -> Result<Self> {
         let first = listing
             .generations
             .first()
             .ok_or_else(|| no_root(&leased.root))?;
         let head = leased.explain(leased.verifier().verify(*first))?;
-        Ok(Self { listing, head })
+        listing.timeline = listing.timeline.saturating_add(1);
+        // Now, so that its warnings of damaged older generations come before any confirmation.
+        let catalog = Catalog::count(&leased.root, listing, Some(&head));
+        Ok(Self(catalog.without_passed_over()))
     }
 
     /// Publishes it on a new timeline, and collects the rest.
-    pub(crate) fn publish(mut self, leased: &LeasedRoot) -> Result<()> {
-        self.listing.timeline = self.listing.timeline.saturating_add(1);
-        let catalog = Catalog::count(&leased.root, self.listing, Some(&self.head));
-        catalog.without_passed_over().publish(leased).map(drop)
+    pub(crate) fn publish(self, leased: &LeasedRoot) -> Result<()> {
+        self.0.publish(leased).map(drop)
     }
 }
 
