@@ -39,7 +39,7 @@ def test_python_api_of_the_release_still_works(released):
         # griffe compares where the bases are defined, which is private. The next test has them.
         if breakage.kind is not griffe.BreakageKind.CLASS_REMOVED_BASE
     ]
-    assert broken == []
+    assert not broken, "\n".join(broken)
 
 
 def test_released_names_import_and_errors_keep_their_bases(released):
@@ -60,7 +60,7 @@ def test_command_keeps_its_flags_exit_codes_and_json_fields(tmp_path_factory, s3
         missing -= command_facts.observe(tmp_path_factory.mktemp("roots"), RELEASES[-1] / "ranks")
         if not missing:
             break
-    assert sorted(missing) == []
+    assert not missing, "\n".join(sorted(missing))
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
