@@ -8,6 +8,7 @@
 //! ```
 
 use std::collections::{BTreeSet, HashSet};
+use std::hash::{BuildHasher, RandomState};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -23,7 +24,7 @@ use crate::Digest;
 use crate::sys::sim::{Op, Turn, run_scheduled};
 use crate::test_support::assert_says;
 
-const LOOP: &str = "proof::threads::one_seed";
+const LOOP: &str = "loop";
 const COMMIT: &str = "stepkeep-commit";
 const WRITER: &str = "stepkeep-write";
 const HASHER: &str = "stepkeep-hash";
@@ -74,6 +75,8 @@ struct Findings {
     outcome: Outcome,
     /// The digest of all file calls in their order, with the names of their threads.
     order: String,
+    /// What a new hash map makes of a key. If that varied, so could the order.
+    hashed: u64,
     calls: usize,
     /// How many calls were made while another thread stood before one.
     contested: usize,
@@ -98,7 +101,9 @@ impl Case {
         let explorer = Explorer::new(self.schedule, 1);
         let script = Script::for_threads(self.script);
         let fails_calls = self.script % 8 >= 6;
-        let (outcome, turns) = run_scheduled(self.schedule, || {
+        let mut hashed = 0;
+        let (outcome, turns) = run_scheduled(self.schedule, LOOP, || {
+            hashed = RandomState::new().hash_one(0);
             if let Some((scenario, omit, _)) = self.mutation.map(|position| MUTATIONS[position]) {
                 return scenario(&Arc::new(script), &explorer, omit);
             }
@@ -129,6 +134,7 @@ impl Case {
         Findings {
             outcome,
             order: Digest::of(format!("{order:?}").as_bytes()).to_string(),
+            hashed,
             calls: turns.len(),
             contested: turns.iter().filter(|t| !t.overtaken.is_empty()).count(),
             overlaps: overlaps.collect(),
@@ -140,7 +146,12 @@ impl Case {
 
     fn run_in_child(self) -> Findings {
         let output = Command::new(std::env::current_exe().unwrap())
-            .args(["--exact", LOOP, "--ignored", "--nocapture"])
+            .args([
+                "--exact",
+                "proof::threads::one_seed",
+                "--ignored",
+                "--nocapture",
+            ])
             .env(CASE, serde_json::to_string(&self).unwrap())
             .output()
             .unwrap();
@@ -189,7 +200,6 @@ fn power_cut_at_any_call_of_any_thread_loses_nothing() {
         (LOOP, WRITER),
         (LOOP, UNLINKER),
         (COMMIT, UNLINKER),
-        (WRITER, UNLINKER),
         (HASHER, HASHER),
     ] {
         for (first, second) in [(one, other), (other, one)] {

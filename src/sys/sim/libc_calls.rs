@@ -1,12 +1,13 @@
 //! Tells the scheduler when a thread starts, waits, wakes another or ends.
 //!
-//! The standard library does all of that through four functions of the C library. The test binary
-//! defines them itself, and the linker prefers these. For a thread that is in no schedule, each
-//! only calls the real one.
+//! The standard library does all of that through four functions of the C library, and seeds its
+//! hash maps through a fifth. The test binary defines them itself, and the linker prefers these.
+//! For a thread that is in no schedule, each only makes the real call.
 
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_int, c_long, c_void};
+use std::ffi::{CStr, c_int, c_long, c_uint, c_void};
+use std::hash::RandomState;
 use std::mem::transmute_copy;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU32};
@@ -58,7 +59,7 @@ unsafe extern "C" fn syscall(
             0
         }
         libc::FUTEX_WAKE => me.wake(Wait::Futex(a), c as u32 as usize) as c_long,
-        other => panic!("the scheduler does not know futex operation {other}"),
+        other => unreachable!("the scheduler does not know futex operation {other}"),
     };
     let scheduled = (number == libc::SYS_futex).then(|| Scheduled::with(futex));
     // SAFETY: the type is that of `syscall`, and the arguments are the caller's.
@@ -74,6 +75,20 @@ extern "C" fn sched_yield() -> c_int {
         unsafe { libc::syscall(libc::SYS_sched_yield) };
     }
     0
+}
+
+/// The order of a hash map can decide the order of file calls.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn getrandom(buffer: *mut u8, len: usize, flags: c_uint) -> isize {
+    let seeded = Scheduled::with(|me| {
+        // SAFETY: the caller gives room for `len` bytes.
+        (0..len).for_each(|at| unsafe { buffer.add(at).write(me.random_byte()) });
+        len as isize
+    });
+    // SAFETY: the arguments are the caller's.
+    seeded.unwrap_or_else(
+        || unsafe { libc::syscall(libc::SYS_getrandom, buffer, len, flags) } as isize,
+    )
 }
 
 type Start = extern "C" fn(*mut c_void) -> *mut c_void;
@@ -118,6 +133,8 @@ extern "C" fn start_scheduled(launch: *mut c_void) -> *mut c_void {
     // SAFETY: `pthread_create` made this box, for this thread alone.
     let (thread, start, argument) = *unsafe { Box::from_raw(launch.cast::<Launch>()) };
     END.with(|_| thread.begin());
+    // Draws this thread's keys now, before a test's hook can draw real ones.
+    let _ = RandomState::new();
     start(argument)
 }
 

@@ -6,6 +6,7 @@
 
 use std::cell::Cell;
 use std::sync::{Arc, Condvar, Mutex};
+use std::thread::Builder;
 
 use fastrand::Rng;
 
@@ -180,6 +181,10 @@ impl Scheduled {
         }
     }
 
+    pub(super) fn random_byte(self) -> u8 {
+        lock(self.schedule).rng.u8(..)
+    }
+
     fn await_end(self, number: usize) {
         if lock(self.schedule).threads[number].status != Status::Ended {
             self.wait(Wait::Join(number));
@@ -222,12 +227,17 @@ pub(super) fn in_turn<T>(call: &Call, decide: impl Fn() -> T) -> T {
     scheduled.unwrap_or_else(decide)
 }
 
-/// Runs `work` and all threads that it starts under the schedule of `seed`, until all have ended.
-/// Returns the file calls in their order. If all threads wait for each other, the process exits.
+/// Runs `work` on a thread called `name`, under the schedule of `seed`, until it and all threads
+/// that it starts have ended. Returns the file calls in their order. If all threads wait for each
+/// other, the process exits.
 ///
 /// Call it once, in a process that runs nothing else. Another test could hold one of the standard
 /// library's locks, and rayon seeds its work stealing with a count of the process's threads.
-pub(crate) fn run_scheduled<T>(seed: u64, work: impl FnOnce() -> T) -> (T, Vec<Turn>) {
+pub(crate) fn run_scheduled<T: Send>(
+    seed: u64,
+    name: &str,
+    work: impl FnOnce() -> T + Send,
+) -> (T, Vec<Turn>) {
     let schedule = Box::leak(Box::new(Mutex::new(Schedule {
         rng: Rng::with_seed(seed),
         threads: Vec::new(),
@@ -237,7 +247,11 @@ pub(crate) fn run_scheduled<T>(seed: u64, work: impl FnOnce() -> T) -> (T, Vec<T
     let number = lock(schedule).add_thread();
     let me = Scheduled { schedule, number };
     me.begin();
-    let result = work();
+    // A new thread, since this one's hash maps may be seeded already.
+    let result = std::thread::scope(|scope| {
+        let thread = Builder::new().name(name.into()).spawn_scoped(scope, work);
+        thread.unwrap().join().unwrap()
+    });
     CURRENT.set(None);
     let others = (1..).take_while(|other| *other < lock(me.schedule).threads.len());
     others.for_each(|other| me.await_end(other));
