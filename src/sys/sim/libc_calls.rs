@@ -4,7 +4,7 @@
 //! hash maps through a fifth. The test binary defines them itself, and the linker prefers these.
 //! For a thread that is in no schedule, each only makes the real call.
 
-#![allow(unsafe_code)]
+#![allow(unsafe_code, clippy::panic)]
 
 use std::ffi::{CStr, c_int, c_long, c_uint, c_void};
 use std::hash::RandomState;
