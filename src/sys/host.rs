@@ -1,11 +1,13 @@
 //! What stepkeep needs of a machine besides its disk: clocks, randomness, threads and processes.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
-use std::{fmt, io};
+use std::{fmt, fs, io};
 
+use procfs_core::FromRead;
 use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 
@@ -113,13 +115,14 @@ impl Host for OsHost {
 
     fn process(&self) -> Process {
         let pid = std::process::id();
-        let (boot, pid_namespace) = proc::scope();
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
+        let namespace = fs::metadata("/proc/self/ns/pid");
         Process {
             host: rustix::system::uname().nodename().to_string_lossy().into(),
-            boot,
-            pid_namespace,
+            boot: boot.ok().map(|id| id.trim().into()),
+            pid_namespace: namespace.ok().map(|meta| meta.ino()),
             pid,
-            started: proc::status(pid).map(|(started, _)| started),
+            started: process_status(pid).map(|(started, _)| started),
         }
     }
 
@@ -134,7 +137,7 @@ impl Host for OsHost {
         let Some(pid) = pid.filter(|_| comparable) else {
             return Liveness::Unknown;
         };
-        match proc::status(other.pid) {
+        match process_status(other.pid) {
             Some((started, ended)) if ended || Some(started) != other.started => Liveness::Gone,
             Some(_) => Liveness::Alive,
             // `/proc` may hide other users' processes, so its silence proves nothing.
@@ -166,33 +169,9 @@ impl Host for OsHost {
     }
 }
 
-#[cfg(target_os = "linux")]
-mod proc {
-    use std::os::unix::fs::MetadataExt;
-
-    /// The boot id and the pid namespace, within which pids can be compared.
-    pub(crate) fn scope() -> (Option<String>, Option<u64>) {
-        let boot = procfs::sys::kernel::random::boot_id().ok();
-        let namespace = std::fs::metadata("/proc/self/ns/pid").ok();
-        (boot, namespace.map(|meta| meta.ino()))
-    }
-
-    /// When a process started, and whether it has ended and only waits to be reaped.
-    pub(crate) fn status(pid: u32) -> Option<(u64, bool)> {
-        let process = procfs::process::Process::new(pid.try_into().ok()?).ok()?;
-        let stat = process.stat().ok()?;
-        let ended = matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
-        Some((stat.starttime, ended))
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-mod proc {
-    pub(crate) fn scope() -> (Option<String>, Option<u64>) {
-        (None, None)
-    }
-
-    pub(crate) fn status(_: u32) -> Option<(u64, bool)> {
-        None
-    }
+/// When a process started, and whether it has ended and only waits to be reaped.
+fn process_status(pid: u32) -> Option<(u64, bool)> {
+    let stat = procfs_core::process::Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
+    let ended = matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
+    Some((stat.starttime, ended))
 }
