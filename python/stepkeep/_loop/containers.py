@@ -2,7 +2,9 @@
 
 import os
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +75,7 @@ class Artifacts(MutableMapping[str, Any]):
         self._activity, self._latest = activity, latest
         self._lock = threading.Lock()
         # With the cursor at which each value was taken: 0 if it was restored, -1 if none ever was.
-        self._names: dict[str, int] = {}
+        self._names: OrderedDict[str, int] = OrderedDict()
         self._removed: set[str] = set()
         self._assigned: dict[str, Artifact] = {}
         # What the assigned paths meant then, since the process may change its folder.
@@ -114,6 +116,19 @@ class Artifacts(MutableMapping[str, Any]):
             self._paths.pop(name, None)
             self._removed.add(name)
 
+    # The inherited forms of these two would list all names for each one that they remove.
+    def clear(self) -> None:
+        for name in self:
+            with suppress(KeyError):
+                del self[name]
+
+    def popitem(self) -> tuple[str, Any]:
+        with self._lock:
+            name = next(iter(self._names), None)
+        if name is None:
+            raise KeyError("there is no artifact")
+        return name, self.pop(name)
+
     def __contains__(self, name: object) -> bool:
         return name in self._names
 
@@ -133,7 +148,7 @@ class Artifacts(MutableMapping[str, Any]):
 
     def restore(self, names: list[str]) -> None:
         with self._lock:
-            self._names = dict.fromkeys(names, 0)
+            self._names = OrderedDict.fromkeys(names, 0)
             self._removed.clear()
             self._assigned.clear()
             self._paths.clear()

@@ -30,7 +30,7 @@ pub(super) fn add_capture(
     }
     if captured.complete {
         let mut in_doubt = Vec::new();
-        waiting.puts.retain(|name, put| {
+        waiting.puts.retain_with_order(|name, put| {
             // A handle from before the waiting bytes says no more about them than silence does.
             let listed = captured.puts.get(name);
             if listed.is_some_and(|listed| !is_carried(durable, name, listed)) {
@@ -39,7 +39,7 @@ pub(super) fn add_capture(
             if put.origin == Origin::Retained {
                 return listed.is_some();
             }
-            captured.puts.shift_remove(name);
+            captured.puts.remove(name);
             in_doubt.extend((put.origin == Origin::Captured).then(|| format!("{name:?}")));
             true
         });
@@ -84,7 +84,7 @@ pub(super) fn add_repeat(waiting: &mut Changes, mut again: Changes, durable: &Ta
 pub(super) fn given_away(mut first: Changes, mut second: Changes) -> Changes {
     first.puts.retain(|name, put| {
         // New bytes that an old handle follows were given only once.
-        let again = second.puts.swap_remove(name);
+        let again = second.puts.remove(name);
         again.is_none_or(|again| again.source.handle().is_some() && put.source.handle().is_none())
     });
     first.removed.retain(|name| !second.removed.remove(name));

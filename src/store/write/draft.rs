@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use indexmap::IndexMap;
+use hashlink::LinkedHashMap;
 
 use crate::limits::UNINTERRUPTED_BYTES;
 use crate::store::format::digest::{Digest, Location};
@@ -127,7 +127,8 @@ pub(crate) struct Changes {
     /// Whether every artifact that is not put is removed.
     pub(crate) complete: bool,
     pub(crate) removed: BTreeSet<Arc<str>>,
-    pub(crate) puts: IndexMap<Arc<str>, Put>,
+    /// In the order in which the names were first given, so use `replace` and not `insert`.
+    pub(crate) puts: LinkedHashMap<Arc<str>, Put>,
 }
 
 impl Changes {
@@ -168,7 +169,7 @@ impl Changes {
     }
 
     pub(crate) fn put(&mut self, name: &str, source: Source, step: u64) {
-        self.puts.insert(
+        self.puts.replace(
             name.into(),
             Put {
                 source,
@@ -180,7 +181,7 @@ impl Changes {
     }
 
     pub(crate) fn remove(&mut self, name: &str) {
-        self.puts.shift_remove(name);
+        self.puts.remove(name);
         self.removed.insert(name.into());
     }
 
@@ -189,7 +190,9 @@ impl Changes {
     pub(crate) fn extend(&mut self, later: Self) {
         self.complete |= later.complete;
         later.removed.iter().for_each(|name| self.remove(name));
-        self.puts.extend(later.puts);
+        for (name, put) in later.puts {
+            self.puts.replace(name, put);
+        }
     }
 
     pub(crate) fn puts_mut(&mut self) -> impl Iterator<Item = &mut Put> {
