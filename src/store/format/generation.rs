@@ -23,11 +23,7 @@ pub(crate) struct Generation {
 impl Generation {
     /// The objects that it names outside its table.
     pub(crate) fn frame(&self) -> impl Iterator<Item = ObjectRef> {
-        let manifest = &self.manifest;
-        [self.listed.manifest, manifest.job, manifest.continuation]
-            .into_iter()
-            .chain(self.parts.iter().copied())
-            .chain(manifest.indexes.iter().copied())
+        frame(self.listed, &self.manifest, &self.parts)
     }
 
     /// Every object that it names, once for each time it is named.
@@ -35,6 +31,18 @@ impl Generation {
         let artifacts = self.table.values().map(|entry| entry.at.object);
         self.frame().chain(artifacts)
     }
+}
+
+/// The objects that a generation names outside its table.
+pub(crate) fn frame(
+    listed: Listed,
+    manifest: &Manifest,
+    parts: &[ObjectRef],
+) -> impl Iterator<Item = ObjectRef> {
+    [listed.manifest, manifest.job, manifest.continuation]
+        .into_iter()
+        .chain(parts.iter().copied())
+        .chain(manifest.indexes.iter().copied())
 }
 
 /// Lists with each damaged object the artifacts that lie in it, earliest step first.

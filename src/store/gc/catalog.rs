@@ -12,9 +12,9 @@ use super::retention::Retention;
 use crate::store::format::current::{Current, Listed};
 use crate::store::format::digest::Digest;
 use crate::store::format::generation::Generation;
-use crate::store::read::metadata::outline;
 use crate::store::read::objects;
 use crate::store::read::objects::split_damage;
+use crate::store::read::outlines::Outline;
 use crate::store::root::Root;
 use crate::store::write::leased_root::LeasedRoot;
 use crate::{Result, events};
@@ -56,26 +56,25 @@ impl Catalog {
     }
 
     fn count_up_to(&mut self, root: &Root, head: &Generation) {
-        let mut before = Vec::new();
+        let mut last = Outline::default();
         let mut synced: HashSet<_> = head.reach().collect();
-        for &listed in self.current.generations[self.passed_over.len()..]
-            .iter()
-            .rev()
-        {
-            let (cursor, is_head) = (listed.cursor, listed == head.listed);
-            let reach: Result<Vec<_>> = match is_head {
-                true => Ok(head.reach().collect()),
-                false => outline(root, listed).and_then(|older| {
-                    // They are about to be listed again, and a copy's may not be on the disk.
-                    let mut new = older.reach().filter(|object| synced.insert(*object));
-                    new.try_for_each(|object| objects::sync_unread(root, object))?;
-                    Ok(older.reach().collect())
-                }),
-            };
-            match split_damage(reach) {
-                Ok(Ok(reach)) => {
-                    let removed = std::mem::replace(&mut before, reach);
-                    (self.refcounts).advance(cursor, before.iter().copied(), removed, is_head);
+        let Some((_, older)) = self.current.generations[self.passed_over.len()..].split_first()
+        else {
+            return;
+        };
+        for &listed in older.iter().rev() {
+            let cursor = listed.cursor;
+            let outlined = last.followed_by(root, listed).and_then(|(next, change)| {
+                // They are about to be listed again, and a copy's may not be on the disk.
+                (change.added().filter(|object| synced.insert(*object)))
+                    .try_for_each(|object| objects::sync_unread(root, object))?;
+                Ok((next, change))
+            });
+            match split_damage(outlined) {
+                Ok(Ok((next, change))) => {
+                    let removed = change.removed.iter().copied();
+                    (self.refcounts).advance(cursor, change.added(), removed, false);
+                    last = next;
                 }
                 Ok(Err(damage)) => {
                     let damage = events::list(&damage);
@@ -94,6 +93,7 @@ impl Catalog {
                 }
             }
         }
+        (self.refcounts).advance(head.listed.cursor, head.reach(), last.reach(), true);
     }
 
     /// Leaves out the generations that were passed over. While one is listed, nothing is collected.

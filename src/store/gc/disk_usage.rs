@@ -9,6 +9,7 @@ use crate::store::format::digest::Digest;
 use crate::store::format::layout::{CURRENT, JOURNAL, OBJECTS, SCRATCH, WORK};
 use crate::store::read::history::History;
 use crate::store::read::objects::split_damage;
+use crate::store::read::outlines::changes;
 use crate::store::read::scratch;
 use crate::store::read::scratch::Strangers;
 use crate::store::root::Root;
@@ -107,8 +108,8 @@ pub(crate) fn leftovers(history: &History) -> Result<Leftovers> {
 
 pub(crate) fn unreachable(history: &History) -> Result<Vec<Digest>> {
     let mut reached = HashSet::new();
-    for cursor in history.cursors() {
-        reached.extend(history.outline(cursor)?.reach().map(|object| object.digest));
+    for change in changes(&history.root, &history.current.generations) {
+        reached.extend(change?.added().map(|object| object.digest));
     }
     let mut objects = history.root.objects()?;
     objects.retain(|digest| !reached.contains(digest));

@@ -6,6 +6,7 @@ use super::classify::inspect;
 use super::history::History;
 use super::metadata::outline;
 use super::objects::{Fsync, split_damage};
+use super::outlines::changes;
 use super::verify::{Progress, Verifier, total_bytes};
 use crate::store::format::current::Listed;
 use crate::store::format::generation::name_artifacts;
@@ -27,8 +28,8 @@ pub(crate) fn audit(history: &History, progress: Progress) -> Result<Audit> {
         let later = inspect(root)?.unwrap_or_default();
         let mut listed = current.generations.iter();
         audit.generations.retain(|(_, damage)| {
-            let stayed = listed.next().is_some_and(|l| later.generations.contains(l));
-            damage.is_empty() || stayed
+            let own = listed.next();
+            damage.is_empty() || own.is_some_and(|own| later.generations.contains(own))
         });
         if !audit.generations.is_empty() || later == current {
             return Ok(audit);
@@ -40,11 +41,11 @@ pub(crate) fn audit(history: &History, progress: Progress) -> Result<Audit> {
 fn audit_listed(verifier: &mut Verifier, all: &[Listed], progress: Progress) -> Result<Audit> {
     let root = verifier.metadata.root;
     let (mut reached, mut generations) = (BTreeSet::new(), Vec::new());
-    for &listed in all {
-        let outlined = split_damage(outline(root, listed))?;
-        let damage = outlined.map(|generation| reached.extend(generation.reach()));
+    for (listed, change) in all.iter().rev().zip(changes(root, all)) {
+        let damage = split_damage(change)?.map(|change| reached.extend(change.added()));
         generations.push((listed.cursor, damage.err().unwrap_or_default()));
     }
+    generations.reverse();
     let damaged = verifier.find_damaged(&reached, progress)?;
     // Outlined again, so that a whole root never has all its tables in memory at once.
     for ((_, damage), &listed) in generations.iter_mut().zip(all) {

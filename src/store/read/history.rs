@@ -151,8 +151,9 @@ impl History {
     }
 
     pub(crate) fn listed(&self, cursor: u64) -> Result<Listed> {
-        let mut all = self.current.generations.iter().copied();
-        all.find(|listed| listed.cursor == cursor).ok_or_else(|| {
+        let all = &self.current.generations;
+        let position = all.binary_search_by(|listed| cursor.cmp(&listed.cursor));
+        position.map(|position| all[position]).map_err(|_| {
             let root = self.root.path.display();
             let retained: Vec<_> = self.current.cursors().collect();
             let retained = if retained.is_empty() {

@@ -91,14 +91,9 @@ impl<'a> MetadataReader<'a> {
         let continuation = self.continuation(&manifest)?;
         let (mut table, mut levels) = (Table::new_sync(), Vec::new());
         for &object in &manifest.indexes {
-            let apply = |bytes: &[u8]| index::apply(bytes, &mut table);
-            let (_, names) = self.parse(object, "an index of artifacts", apply)?;
-            levels.push(Level { object, names });
+            levels.push(self.apply_index(object, &mut table)?);
         }
-        if table.size() > limits::ARTIFACTS {
-            let problem = "names more artifacts than the limit";
-            return Err(self.root.damaged(listed.manifest.digest, problem));
-        }
+        self.check_count(listed, &table)?;
         let generation = Generation {
             listed,
             manifest,
@@ -107,6 +102,20 @@ impl<'a> MetadataReader<'a> {
             table,
         };
         Ok((generation, continuation))
+    }
+
+    pub(super) fn apply_index(&self, object: ObjectRef, table: &mut Table) -> Result<Level> {
+        let apply = |bytes: &[u8]| index::apply(bytes, table);
+        let (_, names) = self.parse(object, "an index of artifacts", apply)?;
+        Ok(Level { object, names })
+    }
+
+    pub(super) fn check_count(&self, listed: Listed, table: &Table) -> Result<()> {
+        if table.size() > limits::ARTIFACTS {
+            let problem = "names more artifacts than the limit";
+            return Err(self.root.damaged(listed.manifest.digest, problem));
+        }
+        Ok(())
     }
 
     fn parse<T>(

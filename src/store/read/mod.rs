@@ -7,6 +7,7 @@ pub(super) mod history;
 pub(super) mod load;
 pub(super) mod metadata;
 pub(super) mod objects;
+pub(super) mod outlines;
 pub(super) mod scratch;
 pub(super) mod uncached;
 pub(super) mod verify;
