@@ -10,8 +10,8 @@ use crate::{Result, events};
 
 /// Whether this is the handle that the job got for this name from the last commit.
 fn is_carried(durable: &Table, name: &str, put: &Put) -> bool {
-    let entry = durable.get(name);
-    entry.is_some_and(|entry| put.source.handle() == Some(entry.at))
+    let both = durable.get(name).zip(put.source.handle());
+    both.is_some_and(|(entry, handle)| handle.content == entry.at.content)
 }
 
 /// Adds a capture's changes to those that wait. `keeps_all` says that the job is known to hold on

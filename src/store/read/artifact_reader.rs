@@ -9,8 +9,7 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use tempfile::TempDir;
 
-use super::classify::inspect;
-use super::metadata::outline;
+use super::locator::Locator;
 use super::objects::Fsync;
 use super::scratch::Strangers;
 use super::{objects, scratch};
@@ -34,6 +33,7 @@ pub(crate) struct ArtifactReader {
     /// The run's token. A reader has none, and never writes into the root.
     token: Option<String>,
     copies: Mutex<Copies>,
+    locator: Locator,
 }
 
 /// Artifacts that were copied out, because they are packed or not yet committed.
@@ -81,6 +81,7 @@ impl ArtifactReader {
             root: root.clone(),
             token: None,
             copies: Mutex::default(),
+            locator: Locator::default(),
         }
     }
 
@@ -106,17 +107,19 @@ impl ArtifactReader {
 
     /// Reads content, and checks these very bytes against their digest.
     pub(crate) fn read(&self, at: Location) -> Result<Buffer> {
-        self.unless_collected(at, || objects::read(&self.root, at, Fsync::No))
+        self.wherever(at, |at| objects::read(&self.root, at, Fsync::No))
     }
 
     /// A plain, read-only file with the verified content: its object, or a copy if it lies in a pack.
     pub(crate) fn path(&self, at: Location) -> Result<PathBuf> {
-        if at.is_whole() {
-            self.unless_collected(at, || objects::verify_if_changed(&self.root, at.object))?;
-            return Ok(self.root.object(at.object.digest));
-        }
-        self.extract(at, &at.content.digest.to_string(), |sink| {
-            sink(&self.read(at)?)
+        self.wherever(at, |at| {
+            if at.is_whole() {
+                objects::verify_if_changed(&self.root, at.object)?;
+                return Ok(self.root.object(at.object.digest));
+            }
+            self.extract(at, &at.content.digest.to_string(), |sink| {
+                sink(&objects::read(&self.root, at, Fsync::No)?)
+            })
         })
     }
 
@@ -309,39 +312,31 @@ impl ArtifactReader {
         Ok(path)
     }
 
-    /// Runs `read`. An object that a writer has collected since the handle was made is not damage.
-    fn unless_collected<T>(&self, at: Location, read: impl Fn() -> Result<T>) -> Result<T> {
-        match read() {
-            Err(Error::Corrupt { .. }) if matches!(self.is_retained(at), Ok(false)) => {
-                self.root.health.forget(at.object.digest);
-                Err(Error::not_found(format!(
+    /// Runs `read` on the place where the content is now. An object that a writer has collected
+    /// since the handle was made is not damage.
+    fn wherever<T>(
+        &self,
+        mut at: Location,
+        mut read: impl FnMut(Location) -> Result<T>,
+    ) -> Result<T> {
+        loop {
+            match read(at) {
+                Err(Error::Corrupt { .. }) => {}
+                other => return other,
+            }
+            let found = self.locator.locate(&self.root, at).unwrap_or(Some(at));
+            if found == Some(at) {
+                // It may have been collected, and written again since.
+                return read(at);
+            }
+            self.root.health.forget(at.object.digest);
+            at = found.ok_or_else(|| {
+                Error::not_found(format!(
                     "these bytes are no longer in {}: the artifact was replaced or removed, and \
                      no retained generation names them",
                     self.root.path.display()
-                )))
-            }
-            // It may have been collected, and written again since.
-            Err(Error::Corrupt { .. }) => read(),
-            other => other,
-        }
-    }
-
-    fn is_retained(&self, at: Location) -> Result<bool> {
-        loop {
-            let current = inspect(&self.root)?;
-            let listed = current.iter().flat_map(|current| &current.generations);
-            let reaches = |listed: &_| {
-                Ok(outline(&self.root, *listed)?
-                    .reach()
-                    .any(|o| o == at.object))
-            };
-            let verdict = listed
-                .map(reaches)
-                .find(|found| !matches!(found, Ok(false)));
-            // A generation may itself have been collected while it was read.
-            if !matches!(verdict, Some(Err(_))) || inspect(&self.root)? == current {
-                return verdict.unwrap_or(Ok(false));
-            }
+                ))
+            })?;
         }
     }
 }

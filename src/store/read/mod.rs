@@ -5,6 +5,7 @@ pub(super) mod audit;
 pub(super) mod classify;
 pub(super) mod history;
 pub(super) mod load;
+pub(super) mod locator;
 pub(super) mod metadata;
 pub(super) mod objects;
 pub(super) mod outlines;

@@ -27,8 +27,7 @@ use crate::sys::pool::Pool;
 use crate::sys::sync::lock;
 use crate::{Error, Result, events};
 
-/// A pack stays while any artifact in it does, so its size bounds what one artifact can keep on the disk.
-/// Several small ones are also hashed and written at once.
+/// Small enough that several packs are hashed and written at once.
 const PACK_BYTES: usize = 4 << 20;
 /// How much of the caller's small artifacts is copied before their packs are written.
 const COPIED_BYTES: usize = 2 * PACK_BYTES;
@@ -99,7 +98,12 @@ impl<'a> Batch<'a> {
 
     /// Whether a commit of this batch may name the object.
     pub(crate) fn has(&self, digest: Digest) -> bool {
-        self.files.contains_key(&digest) || self.refcounts.is_present(digest)
+        self.files.contains_key(&digest) || self.is_in_root(digest)
+    }
+
+    /// Whether an earlier commit has stored the object.
+    pub(super) fn is_in_root(&self, digest: Digest) -> bool {
+        self.refcounts.is_present(digest)
     }
 
     /// Stores each item, and says where it lies.

@@ -5,14 +5,12 @@
 
 use std::collections::BTreeSet;
 
-use bytes::Bytes;
-
-use super::batch::{Batch, Item};
-use super::draft::Source;
+use super::batch::Batch;
+use super::repack::{move_artifacts, move_contents};
 use super::table_edit::TableEdit;
 use crate::store::format::digest::{Location, ObjectRef};
 use crate::store::format::generation::name_artifacts;
-use crate::store::format::index::{Entry, Table};
+use crate::store::format::index::Table;
 use crate::store::gc::refcounts::Refcounts;
 use crate::store::read::objects;
 use crate::store::read::objects::{Fsync, split_damage};
@@ -70,21 +68,10 @@ impl LostObjects {
 
     /// Moves the artifacts that a commit carries over out of lost packs, if they are still whole.
     pub(super) fn salvage_carried(&self, batch: &mut Batch, edit: &mut TableEdit) -> Result<()> {
-        if self.0.is_empty() {
-            return Ok(());
+        match self.0.is_empty() {
+            true => Ok(()),
+            false => move_artifacts(batch, edit, is_in_lost_pack),
         }
-        let table = edit.table.clone();
-        let mut carried: Vec<_> = table
-            .iter()
-            .filter(|(_, e)| is_in_lost_pack(batch, &e.at))
-            .collect();
-        carried.sort_unstable_by_key(|(_, entry)| entry.order);
-        let mut places: Vec<_> = carried.iter().map(|(_, entry)| entry.at).collect();
-        salvage(batch, &mut places)?;
-        for ((name, entry), at) in carried.into_iter().zip(places) {
-            edit.set(name, Some(Entry { at, ..*entry }));
-        }
-        Ok(())
     }
 
     /// Fails if the table or the other objects name a lost one that the batch does not rewrite.
@@ -111,23 +98,9 @@ impl LostObjects {
 
 /// Moves the artifacts that are still whole out of lost packs.
 pub(super) fn salvage(batch: &mut Batch, places: &mut [Location]) -> Result<()> {
-    let (mut moved, mut sources) = (Vec::new(), Vec::new());
-    for at in places.iter_mut().filter(|at| is_in_lost_pack(batch, at)) {
-        if let Ok(bytes) = split_damage(objects::read(batch.root(), *at, Fsync::No))? {
-            sources.push(Source::Owned(Bytes::from_owner(bytes).into()));
-            moved.push(at);
-        }
-    }
-    let item = |source| Item {
-        source,
-        artifact: true,
-        before: None,
-    };
-    let items: Vec<_> = sources.iter().map(item).collect();
-    for (at, new) in moved.into_iter().zip(batch.place(&items)?) {
-        *at = new;
-    }
-    Ok(())
+    let lost = places.iter_mut().filter(|at| is_in_lost_pack(batch, at));
+    let lost = lost.collect();
+    move_contents(batch, lost)
 }
 
 fn is_in_lost_pack(batch: &Batch, at: &Location) -> bool {

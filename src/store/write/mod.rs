@@ -6,5 +6,6 @@ pub(super) mod draft;
 pub(super) mod leased_root;
 pub(super) mod lost_objects;
 pub(super) mod object_writer;
+mod repack;
 pub(super) mod table_edit;
 pub(super) mod writer;

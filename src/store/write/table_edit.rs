@@ -1,6 +1,6 @@
 //! What a commit does to the table of artifacts.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use super::draft::Changes;
@@ -15,6 +15,9 @@ pub(crate) struct TableEdit {
     /// References to objects that the table gained and lost.
     pub(crate) added: Vec<ObjectRef>,
     pub(crate) removed: Vec<ObjectRef>,
+    /// The packs that gained a reference, and the bytes in packs that lost one.
+    packs: HashSet<ObjectRef>,
+    unpacked_bytes: u64,
 }
 
 impl TableEdit {
@@ -31,6 +34,8 @@ impl TableEdit {
             changed: BTreeSet::new(),
             added: Vec::new(),
             removed: Vec::new(),
+            packs: HashSet::new(),
+            unpacked_bytes: 0,
         };
         let all = changes.complete.then(|| table.keys()).into_iter().flatten();
         let absent = all.filter(|name| !changes.puts.contains_key(*name));
@@ -48,6 +53,11 @@ impl TableEdit {
         edit
     }
 
+    /// The most bytes in packs that this edit can have left dead.
+    pub(super) fn changed_pack_bytes(&self) -> u64 {
+        self.unpacked_bytes + self.packs.iter().map(|pack| pack.len).sum::<u64>()
+    }
+
     pub(crate) fn set(&mut self, name: &Arc<str>, new: Option<Entry>) {
         let old = self.table.get(name).copied();
         if old == new {
@@ -56,6 +66,9 @@ impl TableEdit {
         self.changed.insert(name.clone());
         self.removed.extend(old.map(|entry| entry.at.object));
         self.added.extend(new.map(|entry| entry.at.object));
+        let [was, is] = [old, new].map(|entry| Some(entry?.at).filter(|at| !at.is_whole()));
+        self.unpacked_bytes += was.map_or(0, |at| at.content.len);
+        self.packs.extend(is.map(|at| at.object));
         match new {
             Some(entry) => self.table.insert_mut(name.clone(), entry),
             None => drop(self.table.remove_mut(name)),

@@ -9,6 +9,7 @@ use super::draft::{Blob, Changes, Draft, Source};
 use super::leased_root::LeasedRoot;
 use super::lost_objects::{LostObjects, salvage};
 use super::object_writer::ObjectWriter;
+use super::repack::Compaction;
 use super::table_edit::TableEdit;
 use crate::store::format::current::{Current, Listed};
 use crate::store::format::digest::{Digest, Location, ObjectRef};
@@ -19,6 +20,7 @@ use crate::store::format::{index, manifest};
 use crate::store::gc::catalog::{Catalog, Pinned};
 use crate::store::gc::retention::Retention;
 use crate::store::lease::workspace::Workspace;
+use crate::store::read::locator::Locator;
 use crate::store::read::verify::Verified;
 use crate::store::root::Root;
 use crate::sys::pool::Pool;
@@ -35,6 +37,8 @@ pub(crate) struct Writer {
     head: Option<Generation>,
     next_order: u64,
     lost: LostObjects,
+    compaction: Compaction,
+    locator: Locator,
     object_writer: ObjectWriter,
     leased: LeasedRoot,
 }
@@ -78,6 +82,8 @@ impl Writer {
             next_order: last_order.map_or(0, |last| last.saturating_add(1)),
             head,
             lost: LostObjects::default(),
+            compaction: Compaction::default(),
+            locator: Locator::default(),
             leased,
         })
     }
@@ -112,12 +118,19 @@ impl Writer {
         let mut batch = self.batch();
         let table = self.table();
         let mut places = batch.place(&items(draft, &table).collect::<Vec<_>>())?;
+        let puts = draft.changes.puts.iter();
+        for (at, (name, put)) in places[draft.parts.len()..].iter_mut().zip(puts) {
+            if put.source.handle().is_some() {
+                *at = self.follow_handle(name, *at)?;
+            }
+        }
         salvage(&mut batch, &mut places)?;
         let (parts, artifacts) = places.split_at(draft.parts.len());
         let parts: Vec<_> = parts.iter().map(|at| at.object).collect();
         let mut edit = TableEdit::new(table, self.next_order, &draft.changes, artifacts);
         self.lost.salvage_carried(&mut batch, &mut edit)?;
         (self.lost).refuse_needed(&batch, &edit.table, parts.iter().copied())?;
+        self.compaction.run(&mut batch, &mut edit)?;
 
         let mut continuation = Blob::from(manifest::encode_parts(&parts)?);
         continuation.0.extend(draft.body.0.iter().cloned());
@@ -236,20 +249,37 @@ impl Writer {
         draft.changes.check_count(&self.table())
     }
 
-    /// Refuses a handle to bytes that the root does not hold. One to a lost object passes here,
-    /// and is reported as damage.
+    /// Refuses a handle to bytes that the root does not hold.
     pub(crate) fn check_handles(&self, changes: &Changes) -> Result<()> {
-        let is_unknown = |Location { object, .. }| {
-            self.present(object.digest).is_none() && !self.lost.contains(object)
-        };
-        let mut puts = changes.puts.iter();
-        match puts.find(|(_, put)| put.source.handle().is_some_and(is_unknown)) {
-            None => Ok(()),
-            Some((name, _)) => Err(Error::invalid(format!(
-                "artifact {name:?} was given as a handle to bytes that this root does not \
-                 hold: it is from another root, or was replaced and collected"
-            ))),
+        for (name, put) in &changes.puts {
+            if let Some(at) = put.source.handle() {
+                self.follow_handle(name, at)?;
+            }
         }
+        Ok(())
+    }
+
+    /// Where the bytes of a handle lie now, since their pack may have been compacted. A lost
+    /// object passes here, and is reported as damage.
+    fn follow_handle(&self, name: &str, at: Location) -> Result<Location> {
+        let is_present = |at: &Location| self.present(at.object.digest).is_some();
+        let is_known = |at: &Location| is_present(at) || self.lost.contains(at.object);
+        let named = self.head.as_ref().and_then(|head| head.table.get(name));
+        let named = named.map(|entry| entry.at);
+        let mut near = (named
+            .filter(|named| named.content == at.content)
+            .into_iter())
+        .chain([at]);
+        let found = match (near.clone().find(is_present)).or_else(|| near.find(is_known)) {
+            None => self.locator.locate(self.root(), at)?.filter(is_known),
+            found => found,
+        };
+        found.ok_or_else(|| {
+            Error::invalid(format!(
+                "artifact {name:?} was given as a handle to bytes that this root does not hold: \
+                 it is from another root, or was replaced and collected"
+            ))
+        })
     }
 
     /// Fails if the head needs an object that a reader has found damaged or, with `list_all`, one
