@@ -1,27 +1,28 @@
 //! Hashing memory and files, on as many threads as there are.
 
-use std::io;
 use std::path::Path;
 
 use blake3::hazmat::{
     ChainingValue, HasherExt, Mode, merge_subtrees_non_root, merge_subtrees_root,
 };
+use rayon::prelude::*;
 
 use super::format::digest::{Digest, ObjectRef};
 use crate::Result;
-use crate::error::{AbortCheck, IoContext};
+use crate::error::AbortCheck;
 use crate::limits::UNINTERRUPTED_BYTES;
 use crate::sys::buffer::{Buffer, HUGE_PAGE};
 use crate::sys::disk::FileReader;
 use crate::sys::pool::Pool;
+use crate::sys::stream::{FileRange, Stream};
 
 /// Below this, handing bytes to other threads costs more than it saves.
 const PARALLEL_BYTES: usize = 128 << 10;
 
-/// How much of a file is held at once: enough to share out, and little enough to stay in cache.
-pub(super) const CHUNK_BYTES: u64 = 256 << 10;
-/// How much is held while a file is copied: aligned memory, for fewer and larger writes.
-const COPY_BYTES: u64 = HUGE_PAGE as u64;
+/// How much is read at once: little enough to be still in the cache when it is hashed.
+const CHUNK_BYTES: usize = 256 << 10;
+/// How much one thread reads and hashes in a row. Two threads then never fill one huge page.
+const PIECE_BYTES: usize = HUGE_PAGE;
 
 /// BLAKE3 is several times faster on pieces that begin and end at multiples of this.
 const ALIGNED_BYTES: usize = 64 << 10;
@@ -33,45 +34,53 @@ pub(crate) fn pool(threads: usize) -> Result<Pool> {
 
 /// Hashes a whole file.
 pub(crate) fn hash_file(pool: &Pool, file: &dyn FileReader, path: &Path) -> Result<ObjectRef> {
-    stream(pool, file, path, file.len().at("read", path)?, |_| Ok(()))
+    let whole = FileRange::whole(file, path)?;
+    let (digest, len) = (pool.install(|| read(&whole, Vec::new()))?, whole.len);
+    whole.check_end().map(|()| ObjectRef { digest, len })
 }
 
-/// Hashes a file that must have the length `len`, while `sink` takes each chunk on the calling thread.
-pub(crate) fn stream(
-    pool: &Pool,
-    file: &dyn FileReader,
-    path: &Path,
-    len: u64,
-    mut sink: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<ObjectRef> {
-    let mut hasher = blake3::Hasher::new();
-    read_chunks(file, path, len, COPY_BYTES, |chunk| {
-        pool.beside(|| update(&mut hasher, chunk), || sink(chunk))
-    })?;
-    // Also catches files whose length says nothing, as in `/proc`.
-    if file.read_at(&mut [0], len).is_ok() {
-        let cause = io::Error::other("it grew while it was read");
-        return Err(cause).at("read", path);
+/// Reads all of a stream and returns its digest, on all threads of the pool that the caller is on.
+/// The bytes go into `targets`, end to end, which either hold them all or are none.
+pub(crate) fn read(stream: &dyn Stream, targets: Vec<&mut [u8]>) -> Result<Digest> {
+    let len = stream.len();
+    let mut pieces: Vec<Vec<&mut [u8]>> = Vec::new();
+    pieces.resize_with(len.div_ceil(PIECE_BYTES), Vec::new);
+    let mut offset = 0;
+    for mut target in targets {
+        while let Some(chunk @ [_, ..]) =
+            target.split_off_mut(..target.len().min(CHUNK_BYTES - offset % CHUNK_BYTES))
+        {
+            let piece = &mut pieces[offset / PIECE_BYTES];
+            offset += chunk.len();
+            piece.push(chunk);
+        }
     }
-    let digest = Digest::finish(&hasher);
-    Ok(ObjectRef { digest, len })
+    let each = |(number, chunks)| read_piece(stream, number * PIECE_BYTES, chunks);
+    let subtrees: Result<_> = match pieces.len() > 1 && rayon::current_thread_index().is_some() {
+        true => pieces.into_par_iter().enumerate().map(each).collect(),
+        false => pieces.into_iter().enumerate().map(each).collect(),
+    };
+    subtrees.map(Subtree::join)
 }
 
-/// Passes the first `len` bytes of a file to `each`, a chunk at a time.
-pub(super) fn read_chunks(
-    file: &dyn FileReader,
-    path: &Path,
-    len: u64,
-    chunk: u64,
-    mut each: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
-    let mut buffer = Buffer::zeroed(len.min(chunk) as usize)?;
-    for offset in (0..len).step_by(chunk as usize) {
-        let part = &mut buffer[..(len - offset).min(chunk) as usize];
-        file.read_at(part, offset).at("read", path)?;
-        each(part)?;
+/// Reads the piece at `start` into `chunks`, or through a buffer if there are none.
+fn read_piece(stream: &dyn Stream, start: usize, chunks: Vec<&mut [u8]>) -> Result<Subtree> {
+    let (all, mut hasher) = (stream.len(), blake3::Hasher::new());
+    let len = PIECE_BYTES.min(all - start);
+    hasher.set_input_offset(start as u64);
+    let mut take = |chunk: &mut [u8]| {
+        stream.read_at(chunk, start + hasher.count() as usize)?;
+        hasher.update(chunk);
+        Result::<()>::Ok(())
+    };
+    if chunks.is_empty() {
+        let mut buffer = Buffer::zeroed(len.min(CHUNK_BYTES))?;
+        for done in (0..len).step_by(CHUNK_BYTES) {
+            take(&mut buffer[..CHUNK_BYTES.min(len - done)])?;
+        }
     }
-    Ok(())
+    chunks.into_iter().try_for_each(take)?;
+    Ok(Subtree::finish(&hasher, all))
 }
 
 /// Hashes on all threads of the pool that the caller is on, or alone if it is on none.
@@ -122,16 +131,15 @@ pub(crate) struct Subtree(ChainingValue);
 
 impl Subtree {
     pub(crate) fn of(piece: &[u8], offset: u64, object_len: usize) -> Self {
-        if piece.len() == object_len {
-            return Self(blake3::hash(piece).into());
-        }
         let mut hasher = blake3::Hasher::new();
-        Self(
-            hasher
-                .set_input_offset(offset)
-                .update(piece)
-                .finalize_non_root(),
-        )
+        Self::finish(hasher.set_input_offset(offset).update(piece), object_len)
+    }
+
+    fn finish(hasher: &blake3::Hasher, object_len: usize) -> Self {
+        match hasher.count() == object_len as u64 {
+            true => Self(hasher.finalize().into()),
+            false => Self(hasher.finalize_non_root()),
+        }
     }
 
     /// The digest of the object that has these pieces.
@@ -169,6 +177,28 @@ mod tests {
                 Digest::of(&bytes),
                 "{len}"
             );
+        }
+    }
+
+    #[test]
+    fn read_fills_targets_of_any_cuts_and_gives_the_digest_on_any_pool() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        for len in [0, 1, CHUNK_BYTES, PIECE_BYTES, 2 * PIECE_BYTES + 7] {
+            let bytes = crate::test_support::noise(0, len);
+            let blob = crate::store::Blob::from(bytes.clone());
+            for pool in [0, 3].map(|threads| pool(threads).unwrap()) {
+                let mut copy = vec![0; len];
+                let (mut rest, mut targets) = (&mut copy[..], vec![&mut [][..]]);
+                while !rest.is_empty() {
+                    let cut = rng.usize(..2 * CHUNK_BYTES).min(rest.len());
+                    targets.extend(rest.split_off_mut(..cut));
+                }
+                for targets in [targets, Vec::new()] {
+                    let digest = pool.install(|| read(&blob, targets)).unwrap();
+                    assert_eq!(digest, Digest::of(&bytes), "{len}");
+                }
+                assert!(copy == bytes);
+            }
         }
     }
 

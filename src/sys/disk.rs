@@ -82,7 +82,7 @@ pub(crate) trait DirectWriter: Sync {
 }
 
 /// A file that is being read.
-pub(crate) trait FileReader: Send {
+pub(crate) trait FileReader: Send + Sync {
     /// The file's length now.
     fn len(&self) -> io::Result<u64>;
     /// Fills `buffer` from `offset`, or fails with `UnexpectedEof`.

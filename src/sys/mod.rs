@@ -21,5 +21,6 @@ pub(crate) mod process_local;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code, unused_imports))]
 pub(crate) mod sim;
+pub(crate) mod stream;
 pub(crate) mod subprocess;
 pub(crate) mod sync;

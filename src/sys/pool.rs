@@ -22,6 +22,14 @@ impl Pool {
             .map_err(|error| Error::system("start threads", io::Error::other(error)))
     }
 
+    /// Runs `work` on the pool, among whose threads it can then share itself out.
+    pub(crate) fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
+        match &self.0 {
+            Some(pool) => pool.install(work),
+            None => work(),
+        }
+    }
+
     /// Applies `each` to the items on the pool, and returns the results in order.
     pub(crate) fn map<I: Sync, T: Send>(
         &self,

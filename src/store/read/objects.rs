@@ -5,13 +5,17 @@
 
 use super::uncached::{STALE_PAUSE, STALE_TRIES, look_twice};
 use crate::error::IoContext;
-use crate::store::format::digest::{Digest, Location, ObjectRef};
+use crate::store::format::digest::{Location, ObjectRef};
 use crate::store::hashing;
 use crate::store::object_health::has_settled;
 use crate::store::root::Root;
 use crate::sys::buffer::Buffer;
 use crate::sys::disk::{FileReader, is_unsupported, may_be_removed, optional};
+use crate::sys::stream::FileRange;
 use crate::{Damage, Error, Result};
+
+/// A caller that is on no pool gets a thread for each so many bytes, up to one for each core.
+const BYTES_PER_THREAD: u64 = 8 << 20;
 
 const MISSING: &str = "is missing";
 pub(crate) const WRONG_DIGEST: &str = "does not match its digest";
@@ -26,48 +30,61 @@ pub(crate) enum Fsync {
 
 /// Reads a whole object, or an artifact in a pack.
 pub(crate) fn read(root: &Root, at: Location, fsync: Fsync) -> Result<Buffer> {
-    with_object(root, at.object, |file| read_from(root, file, at, fsync))
+    with_object(root, at.object, |file| {
+        // The file's real length has vouched for this one.
+        let mut bytes = Buffer::zeroed(at.content.len as usize)?;
+        read_file(root, file, at, vec![&mut bytes], fsync).map(|()| bytes)
+    })
 }
 
-fn read_from(root: &Root, file: &dyn FileReader, at: Location, fsync: Fsync) -> Result<Buffer> {
-    // The file's real length has vouched for this one.
-    let mut bytes = Buffer::zeroed(at.content.len as usize)?;
-    let path = root.object(at.object.digest);
-    file.read_at(&mut bytes, at.offset).at("read", &path)?;
-    if hashing::digest(&[&bytes], &|| root.check_abort())? != at.content.digest {
+/// Reads content into `targets`, which together have its length. After an error they hold anything.
+pub(crate) fn read_into(
+    root: &Root,
+    at: Location,
+    targets: &mut [Buffer],
+    fsync: Fsync,
+) -> Result<()> {
+    with_object(root, at.object, |file| {
+        let targets = targets.iter_mut().map(|target| &mut target[..]);
+        read_file(root, file, at, targets.collect(), fsync)
+    })
+}
+
+/// Reads and hashes content of an open object. With no targets, the bytes are not kept.
+pub(super) fn read_file(
+    root: &Root,
+    file: &dyn FileReader,
+    at: Location,
+    targets: Vec<&mut [u8]>,
+    fsync: Fsync,
+) -> Result<()> {
+    let range = FileRange {
+        file,
+        path: &root.object(at.object.digest),
+        start: at.offset,
+        len: at.content.len,
+    };
+    let threads = match (range.len / BYTES_PER_THREAD) as usize {
+        worth @ 2.. if rayon::current_thread_index().is_none() => worth.min(root.host.cores()),
+        _ => 0,
+    };
+    if hashing::pool(threads)?.install(|| hashing::read(&range, targets))? != at.content.digest {
         return Err(root.damaged(at.object.digest, WRONG_DIGEST));
     }
-    sync_if(root, file, at.object, fsync)?;
-    Ok(bytes)
+    sync_if(root, file, at.object, fsync)
 }
 
 /// Hashes an object without keeping it.
 pub(crate) fn verify(root: &Root, object: ObjectRef, fsync: Fsync) -> Result<()> {
-    with_object(root, object, |file| verify_file(root, file, object, fsync))
-}
-
-fn verify_file(root: &Root, file: &dyn FileReader, object: ObjectRef, fsync: Fsync) -> Result<()> {
-    let changed_at = file
-        .changed_at()
-        .filter(|time| has_settled(*time, root.host.wall_ms()));
-    let mut hasher = blake3::Hasher::new();
-    hashing::read_chunks(
-        file,
-        &root.object(object.digest),
-        object.len,
-        hashing::CHUNK_BYTES,
-        |chunk| {
-            hashing::update(&mut hasher, chunk);
-            Ok(())
-        },
-    )?;
-    if Digest::finish(&hasher) != object.digest {
-        return Err(root.damaged(object.digest, WRONG_DIGEST));
-    }
-    if let Some(time) = changed_at {
-        root.health.note_whole(object.digest, time);
-    }
-    sync_if(root, file, object, fsync)
+    with_object(root, object, |file| {
+        let changed_at = file.changed_at();
+        let changed_at = changed_at.filter(|time| has_settled(*time, root.host.wall_ms()));
+        read_file(root, file, Location::whole(object), Vec::new(), fsync)?;
+        if let Some(time) = changed_at {
+            root.health.note_whole(object.digest, time);
+        }
+        Ok(())
+    })
 }
 
 /// Verifies an object, unless that was done before and its file has not been touched since.
@@ -94,12 +111,12 @@ pub(crate) fn sync_unread(root: &Root, object: ObjectRef) -> Result<()> {
 }
 
 /// Gives an object to `read`, and again if another host replaced its file meanwhile.
-fn with_object<T>(
+pub(super) fn with_object<T>(
     root: &Root,
     object: ObjectRef,
-    read: impl Fn(&dyn FileReader) -> Result<T>,
+    mut read: impl FnMut(&dyn FileReader) -> Result<T>,
 ) -> Result<T> {
-    let once = || read(&*open(root, object)?);
+    let mut once = || read(&*open(root, object)?);
     for _ in 1..STALE_TRIES {
         match once() {
             Err(Error::Storage { cause, .. }) if may_be_removed(&cause) => {}

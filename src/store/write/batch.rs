@@ -24,6 +24,7 @@ use crate::store::lease::workspace::{Temp, Workspace};
 use crate::store::root::Root;
 use crate::sys::disk::FileWriter;
 use crate::sys::pool::Pool;
+use crate::sys::stream::FileRange;
 use crate::sys::sync::lock;
 use crate::{Error, Result, events};
 
@@ -215,7 +216,7 @@ impl<'a> Batch<'a> {
                 (false, _) => (None, digest),
                 (true, false) => (Some(writer.write(workspace, blob)?), digest),
                 (true, true) => {
-                    let (written, digest) = writer.write_borrowed(workspace, hashers, blob)?;
+                    let (written, digest) = writer.write_stream(workspace, hashers, blob)?;
                     (Some(written), digest)
                 }
             };
@@ -316,10 +317,13 @@ impl<'a> Batch<'a> {
 
     /// Copies a file, hashing it on the way.
     fn copy(&mut self, path: &Path, expect: Option<Digest>) -> Result<ObjectRef> {
-        let source = artifact_file::open(&self.workspace.root, path)?;
-        let (written, object) = self
-            .writer
-            .copy(self.workspace, self.hashers, &*source, path)?;
+        let file = artifact_file::open(&self.workspace.root, path)?;
+        let source = FileRange::whole(&*file, path)?;
+        let (written, digest) =
+            (self.writer).write_stream(self.workspace, self.hashers, &source)?;
+        source.check_end()?;
+        let len = source.len;
+        let object = ObjectRef { digest, len };
         if expect.is_some_and(|digest| digest != object.digest) {
             return Err(Error::invalid(format!(
                 "{} changed before it could be stored; give that artifact again",

@@ -14,6 +14,7 @@ use crate::store::format::version::Format;
 use crate::store::lease::workspace::Temp;
 use crate::store::root::Root;
 use crate::sys::buffer::Buffer;
+use crate::sys::stream::Stream;
 use crate::{Error, Result, limits};
 
 /// Bytes in memory, as segments that are stored end to end.
@@ -54,6 +55,25 @@ impl Blob {
             end += piece.len();
         }
         Ok(Bytes::from_owner(copy))
+    }
+}
+
+impl Stream for Blob {
+    fn len(&self) -> usize {
+        Blob::len(self)
+    }
+
+    fn read_at(&self, mut buffer: &mut [u8], mut offset: usize) -> Result<()> {
+        for segment in &self.0 {
+            let rest = segment.get(offset..).unwrap_or_default();
+            let (now, later) = buffer.split_at_mut(rest.len().min(buffer.len()));
+            now.copy_from_slice(&rest[..now.len()]);
+            if later.is_empty() {
+                break;
+            }
+            (buffer, offset) = (later, offset.saturating_sub(segment.len()));
+        }
+        Ok(())
     }
 }
 

@@ -8,13 +8,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::draft::Blob;
 use crate::error::IoContext;
 use crate::limits::SMALL_BYTES;
-use crate::store::format::digest::{Digest, ObjectRef};
+use crate::store::format::digest::Digest;
 use crate::store::hashing;
 use crate::store::hashing::Subtree;
 use crate::store::lease::workspace::{Temp, Workspace};
 use crate::sys::buffer::{Buffer, HUGE_PAGE};
-use crate::sys::disk::{Blocks, Create, DirectWriter, FileReader, FileWriter, is_unsupported};
+use crate::sys::disk::{Blocks, Create, DirectWriter, FileWriter, is_unsupported};
 use crate::sys::pool::Pool;
+use crate::sys::stream::Stream;
 use crate::sys::sync::lock;
 use crate::{Error, Result};
 
@@ -67,24 +68,24 @@ impl ObjectWriter {
         Ok((temp, file))
     }
 
-    /// Writes memory that another thread may be changing. Each stretch is copied, and that copy is
-    /// both hashed and written, so the digest is that of the file.
-    pub(super) fn write_borrowed(
+    /// Writes content that may be changing, such as the caller's memory or file. Each stretch is
+    /// copied, and that copy is both hashed and written, so the digest is that of the new file.
+    pub(super) fn write_stream(
         &self,
         workspace: &Workspace,
         hashers: &Pool,
-        blob: &Blob,
+        stream: &dyn Stream,
     ) -> Result<(Written, Digest)> {
-        let len = blob.len();
+        let len = stream.len();
         let direct = |file: &dyn DirectWriter, blocks: Blocks, path: &Path| {
             let size = blocks.stretch.max(blake3::CHUNK_LEN).next_power_of_two();
-            let (stretches, _) = blob.split(len, size);
-            let stretches = stretches.iter().zip((0..).step_by(size)).collect();
-            let done = self.threads.try_map(stretches, |(stretch, offset)| {
-                self.gathered(stretch, size, |bytes| {
-                    let subtree = Subtree::of(bytes, offset, len);
+            let starts = (0..len).step_by(size).collect();
+            let done = self.threads.try_map(starts, |start: usize| {
+                self.with_buffer(size.min(len - start), size, |bytes| {
+                    stream.read_at(bytes, start)?;
+                    let subtree = Subtree::of(bytes, start as u64, len);
                     let (whole, tail) = bytes.split_at(bytes.len() / blocks.size * blocks.size);
-                    let offsets = (offset..).step_by(blocks.stretch);
+                    let offsets = (start as u64..).step_by(blocks.stretch);
                     for (bytes, offset) in whole.chunks(blocks.stretch).zip(offsets) {
                         file.write_blocks(bytes, offset).at("write", path)?;
                     }
@@ -100,46 +101,14 @@ impl ObjectWriter {
         }
         let (temp, mut file) = workspace.temp("object", Create::ReadOnly)?;
         let mut hasher = blake3::Hasher::new();
-        for stretch in blob.split(len, HUGE_PAGE).0 {
-            self.gathered(&stretch, len.min(HUGE_PAGE), |bytes| {
+        for start in (0..len).step_by(HUGE_PAGE) {
+            self.with_buffer(HUGE_PAGE.min(len - start), 0, |bytes| {
+                stream.read_at(bytes, start)?;
                 let write = || file.write(bytes).at("write", &temp.path);
                 hashers.beside(|| hashing::update(&mut hasher, bytes), write)
             })?;
         }
         Ok(((temp, file), Digest::finish(&hasher)))
-    }
-
-    /// Copies a file, and hashes it on the way.
-    pub(crate) fn copy(
-        &self,
-        workspace: &Workspace,
-        hashers: &Pool,
-        source: &dyn FileReader,
-        from: &Path,
-    ) -> Result<(Written, ObjectRef)> {
-        let len = source.len().at("read", from)?;
-        let direct = |file: &dyn DirectWriter, blocks: Blocks, path: &Path| {
-            let (mut offset, mut tail) = (0, Vec::new());
-            // Only the last chunk can end in the middle of a block.
-            let object = hashing::stream(hashers, source, from, len, |chunk| {
-                let (whole, rest) = chunk.split_at(chunk.len() / blocks.size * blocks.size);
-                self.aligned(&[whole], blocks, |bytes| {
-                    file.write_blocks(bytes, offset).at("write", path)
-                })?;
-                (offset, tail) = (offset + whole.len() as u64, rest.into());
-                Ok(())
-            })?;
-            Ok((tail, object))
-        };
-        if let Some(copied) = self.try_direct(workspace, len, direct)? {
-            return Ok(copied);
-        }
-        let (temp, mut file) = workspace.temp("object", Create::ReadOnly)?;
-        let len = source.len().at("read", from)?;
-        let object = hashing::stream(hashers, source, from, len, |chunk| {
-            file.write(chunk).at("write", &temp.path)
-        })?;
-        Ok(((temp, file), object))
     }
 
     /// `fill` writes the whole blocks, and returns the bytes after them. `None` means that the file
@@ -193,27 +162,29 @@ impl ObjectWriter {
         {
             return write(piece);
         }
-        self.gathered(pieces, blocks.stretch, write)
+        let len = pieces.iter().map(|piece| piece.len()).sum();
+        self.with_buffer(len, blocks.stretch, |buffer| {
+            let mut end = 0;
+            for piece in pieces {
+                buffer[end..end + piece.len()].copy_from_slice(piece);
+                end += piece.len();
+            }
+            write(buffer)
+        })
     }
 
-    /// Gives `write` an aligned copy of the bytes. Memory that is new has room for `least`.
-    fn gathered<T>(
+    /// Lends `work` aligned memory of this length. Memory that is new has room for `least`.
+    fn with_buffer<T>(
         &self,
-        pieces: &[&[u8]],
+        len: usize,
         least: usize,
-        write: impl FnOnce(&[u8]) -> Result<T>,
+        work: impl FnOnce(&mut [u8]) -> Result<T>,
     ) -> Result<T> {
-        let len: usize = pieces.iter().map(|piece| piece.len()).sum();
         let spare = lock(&self.spare).pop().filter(|spare| spare.len() >= len);
         let mut buffer = spare.map_or_else(|| Buffer::paged(len.max(least)), Ok)?;
-        let mut end = 0;
-        for piece in pieces {
-            buffer[end..end + piece.len()].copy_from_slice(piece);
-            end += piece.len();
-        }
-        let written = write(&buffer[..end]);
+        let outcome = work(&mut buffer[..len]);
         lock(&self.spare).push(buffer);
-        written
+        outcome
     }
 }
 
@@ -245,6 +216,7 @@ mod tests {
     use crate::store::Root;
     use crate::sys::env::Env;
     use crate::sys::sim::{Direct, Locks, Machine, Op};
+    use crate::sys::stream::FileRange;
     use crate::test_support::noise;
 
     /// Writes and copies blobs of awkward sizes and cuts. Returns whether direct I/O was refused.
@@ -269,21 +241,21 @@ mod tests {
                     root.disk.open(&written.path).unwrap(),
                     hashing::pool(threads).unwrap(),
                 );
-                let ((copy, file), object) = writer
-                    .copy(&workspace, &hashers, &*source, &written.path)
-                    .unwrap();
+                let source = FileRange::whole(&*source, &written.path).unwrap();
+                let ((copy, file), copied) =
+                    writer.write_stream(&workspace, &hashers, &source).unwrap();
                 copy.seal(file).unwrap();
                 assert!(
                     root.disk.read_prefix(&copy.path, u64::MAX).unwrap() == bytes,
                     "{len} cut at {cut}"
                 );
-                assert_eq!(object.digest, Digest::of(&bytes));
+                assert_eq!(copied, Digest::of(&bytes));
 
                 let ((borrowed, file), digest) =
-                    writer.write_borrowed(&workspace, &hashers, &blob).unwrap();
+                    writer.write_stream(&workspace, &hashers, &blob).unwrap();
                 borrowed.seal(file).unwrap();
                 assert!(root.disk.read_prefix(&borrowed.path, u64::MAX).unwrap() == bytes);
-                assert_eq!(digest, object.digest);
+                assert_eq!(digest, copied);
             }
         }
         assert_eq!(root.disk.list(&workspace.path).unwrap(), []);
