@@ -54,6 +54,15 @@ mod proof;
 #[cfg_attr(fuzzing, allow(dead_code))]
 mod test_support;
 
+/// What only the Python package needs. It may change in any release.
+#[doc(hidden)]
+pub mod binding {
+    pub use crate::checkpoint::{UnreadState, load_lazily};
+    pub use crate::state::allocator::{Allocation, Allocator};
+    pub use crate::state::tensor::Layout;
+    pub use crate::sys::buffer::ForeignMemory;
+}
+
 pub use bytes::Bytes;
 pub use checkpoint::{
     Adapter, Artifact, Artifacts, Capture, Checkpoint, CheckpointHandle, Config, Deadline, Group,

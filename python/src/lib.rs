@@ -23,7 +23,7 @@ mod _native {
     use super::{
         monitor::usage::{Sampler, Window},
         monitor::workers::{Board, DeviceLock, Watchdog, Worker},
-        reader::{Snapshot, fingerprint, load},
+        reader::{Snapshot, UnreadState, fingerprint, load},
         run::engine::Engine,
         run::progress::ProgressBar,
         run::settings::Settings,

@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -10,6 +11,7 @@ from . import _native
 from ._errors import Invalid
 from ._key_path import KeyPath, check_name, refuse, type_name
 from ._tensors import numpy_backend, torch_backend
+from ._tensors.allocation import allocate
 
 PRIVATE = "__stepkeep__/"
 """Starts the name of an artifact that the package keeps for itself."""
@@ -72,10 +74,12 @@ class Stored:
     ) -> dict[str, Any]:
         """The tensors of a safetensors artifact, by name. Each is row-major and writable."""
         if framework == "torch":
-            return {name: torch_backend.build(raw, device) for name, raw in self._handle.tensors()}
+            raws = self._handle.tensors(partial(allocate, torch_backend))
+            return {name: torch_backend.build(raw, device) for name, raw in raws}
         if framework != "numpy" or str(device) != "cpu":
             raise Invalid(f'use "torch", or "numpy" on the CPU, not {framework!r} on {device}')
-        return {name: numpy_backend.build(raw) for name, raw in self._handle.tensors()}
+        raws = self._handle.tensors(partial(allocate, numpy_backend))
+        return {name: numpy_backend.build(raw) for name, raw in raws}
 
     def __eq__(self, other: object) -> bool:
         return self.digest == other.digest if isinstance(other, Stored) else NotImplemented

@@ -10,6 +10,7 @@ from ._arguments import path_of
 from ._artifacts import Stored
 from ._loop.job import split
 from ._steps import Step
+from ._tensors import allocation
 from ._values import registry
 from ._values.decode import Decoder
 
@@ -25,16 +26,22 @@ class Snapshot:
         self.identity: dict[str, Any] = loaded.identity
         public = (row for row in loaded.artifacts if not row[0].startswith(_artifacts.PRIVATE))
         self.artifacts: Mapping[str, Stored] = MappingProxyType(_artifacts.wrap(public))
-        self._tree, _ = split(loaded.state)
+        self._unread: _native.UnreadState | None = loaded.state
+        self._tree: Any = None
         self._decoder = Decoder(device, partial=True)
         self._state: Any = None
         self._decoded_with: dict[str, registry.Registered] | None = None
 
     @property
     def state(self) -> Any:
-        """The saved `run.state`. A value whose type is not registered raises where it is used."""
+        """The saved `run.state`, which is read at its first use.
+
+        A value whose type is not registered raises where it is used.
+        """
         may_gain = self._decoder.missing and self._decoded_with != registry.by_name
         if self._decoded_with is None or may_gain:
+            if (unread := self._unread) is not None:
+                (self._tree, _), self._unread = split(unread.read(allocation.for_state)), None
             self._decoder.missing.clear()
             self.state = self._decoder.decode(self._tree, "state")
         return self._state

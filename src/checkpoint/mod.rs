@@ -33,5 +33,6 @@ pub use identity::fingerprint::fingerprint;
 pub(crate) use identity::{differences, job};
 pub use progress::Stats;
 pub use ranks::group::Group;
-pub use snapshot::{Snapshot, load};
+pub(crate) use snapshot::load_without_state;
+pub use snapshot::{Snapshot, UnreadState, load, load_lazily};
 pub use stored::{Artifacts, Stored};

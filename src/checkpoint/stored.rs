@@ -6,8 +6,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::limits::SMALL_BYTES;
+use crate::state::allocator::{Allocator, allocate};
+use crate::state::tensor_file::Header;
 use crate::state::{Tensor, tensor_file};
 use crate::store::{ArtifactReader, Digest, Entry, Put, Sink, Table, Uncommitted};
+use crate::sys::buffer::Buffer;
 use crate::{Error, Result};
 
 /// A stored artifact. It is cheap to clone, and works for as long as a retained generation
@@ -84,6 +88,28 @@ impl Stored {
     ///
     /// Those of [`Stored::read`], and [`Error::Invalid`] if the bytes are no safetensors file.
     pub fn tensors(&self) -> Result<Vec<(String, Tensor)>> {
+        self.tensors_in(None)
+    }
+
+    /// For bindings: reads large tensors straight into the allocator's memory.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`Stored::tensors`], and the allocator's.
+    #[doc(hidden)]
+    pub fn tensors_in(&self, allocator: Option<&Allocator>) -> Result<Vec<(String, Tensor)>> {
+        // The header is not verified yet. If anything is wrong with it, the plain read says what.
+        if self.copy.is_none()
+            && self.len() >= SMALL_BYTES as u64
+            && let Ok(header) = Header::read(self.len() as usize, |len| self.peek(len as u64))
+        {
+            let mut targets = vec![Buffer::zeroed(header.bytes.len())?];
+            targets.extend(allocate(&header.tensors, allocator)?);
+            self.reader.read_into(self.entry.at, &mut targets)?;
+            if *targets.remove(0) == header.bytes {
+                return header.into_tensors(targets);
+            }
+        }
         tensor_file::decode(&self.read()?)
     }
 

@@ -12,8 +12,8 @@ use super::remote::Mirror;
 use super::transfer;
 use crate::events::Event;
 use crate::store::{
-    Accept, Digest, Label, LeasedRoot, Listed, Loaded, Manifest, Root, Verified, Verifier, load,
-    split_damage,
+    Accept, Allocate, Digest, Label, LeasedRoot, Listed, Loaded, Manifest, Root, Verified,
+    Verifier, load_into, split_damage,
 };
 use crate::{Damage, Result};
 
@@ -101,8 +101,9 @@ impl<'a> Recovery<'a> {
         &mut self,
         listed: Listed,
         accept: Accept,
+        allocate: Option<Allocate>,
     ) -> Result<Result<Loaded, Vec<Damage>>> {
-        self.heal(|verifier| load(verifier, listed, accept))
+        self.heal(|verifier| load_into(verifier, listed, accept, allocate))
     }
 
     fn heal<T>(

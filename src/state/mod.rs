@@ -22,6 +22,7 @@
 //! # Ok::<(), stepkeep::Error>(())
 //! ```
 
+pub(crate) mod allocator;
 mod bridge;
 pub(crate) mod codec;
 mod device;
@@ -30,7 +31,7 @@ mod finite;
 mod int;
 mod map;
 mod place;
-mod tensor;
+pub(crate) mod tensor;
 pub(crate) mod tensor_file;
 mod value;
 

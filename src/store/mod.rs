@@ -46,10 +46,15 @@ pub(crate) use read::artifact_reader::{ArtifactReader, Sink, Uncommitted};
 pub(crate) use read::audit::audit;
 pub(crate) use read::classify::has_generations;
 pub(crate) use read::history::{History, Parts};
-pub(crate) use read::load::{Accept, Found, Loaded, load, load_newest};
-pub(crate) use read::metadata::{Label, outline};
+#[cfg(test)]
+pub(crate) use read::load::load;
+pub(crate) use read::load::{
+    Accept, Allocate, Found, Loaded, load_into, load_newest, verify_newest,
+};
+pub(crate) use read::metadata::{Continuation, Label, outline};
 pub(crate) use read::objects::split_damage;
 pub(crate) use read::scratch::Strangers;
+pub(crate) use read::unread::{UnreadPart, keep_newest, read_parts};
 pub(crate) use read::verify::{PassedOver, Verified, Verifier, first_whole, refuse_damage};
 pub(crate) use root::Root;
 pub(crate) use transfer::{Incoming, Outgoing};

@@ -1,6 +1,7 @@
 //! Owned, zeroed memory that is aligned for every tensor element type.
 
 use std::ops::{Deref, DerefMut};
+use std::panic::AssertUnwindSafe;
 
 use memmap2::MmapMut;
 
@@ -16,7 +17,11 @@ pub(crate) struct Buffer(Memory);
 enum Memory {
     Heap { words: Vec<u64>, len: usize },
     Mapped(MmapMut),
+    Foreign(AssertUnwindSafe<Box<dyn ForeignMemory>>),
 }
+
+/// Memory that a binding has allocated, aligned to at least 8, and that nothing else uses yet.
+pub trait ForeignMemory: AsRef<[u8]> + AsMut<[u8]> + Send + Sync {}
 
 impl Buffer {
     /// Allocates `len` zero bytes. Running out of memory is an error, not an abort.
@@ -35,6 +40,10 @@ impl Buffer {
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::HugePage);
         Ok(Self(Memory::Mapped(map)))
+    }
+
+    pub(crate) fn foreign(memory: Box<dyn ForeignMemory>) -> Self {
+        Self(Memory::Foreign(AssertUnwindSafe(memory)))
     }
 
     /// Allocates a copy of `bytes`.
@@ -56,6 +65,7 @@ impl Deref for Buffer {
     fn deref(&self) -> &[u8] {
         match &self.0 {
             Memory::Heap { words, len } => &bytemuck::cast_slice(words)[..*len],
+            Memory::Foreign(memory) => (*memory.0).as_ref(),
             Memory::Mapped(map) => map,
         }
     }
@@ -65,6 +75,7 @@ impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         match &mut self.0 {
             Memory::Heap { words, len } => &mut bytemuck::cast_slice_mut(words)[..*len],
+            Memory::Foreign(memory) => (*memory.0).as_mut(),
             Memory::Mapped(map) => map,
         }
     }

@@ -95,6 +95,11 @@ pub(crate) trait FileReader: Send + Sync {
         self.read_at(&mut bytes, 0)?;
         Ok(bytes)
     }
+    /// A reader of this file that holds no descriptor, and still works after any process has removed
+    /// the file. Not every file system can give one.
+    fn lasting(&self) -> Option<Box<dyn FileReader>> {
+        None
+    }
     /// When the file last changed in any way, as time since 1970, if that is known.
     fn changed_at(&self) -> Option<Duration> {
         None

@@ -14,6 +14,8 @@ pub(crate) mod env;
 mod file_lock;
 mod fs_type;
 pub(crate) mod host;
+#[cfg(target_os = "linux")]
+mod mapped_file;
 pub(crate) mod os_disk;
 mod os_writer;
 pub(crate) mod pool;

@@ -165,6 +165,11 @@ impl FileReader for File {
         self.sync_all()
     }
 
+    #[cfg(target_os = "linux")]
+    fn lasting(&self) -> Option<Box<dyn FileReader>> {
+        Some(Box::new(super::mapped_file::MappedFile::new(self)?))
+    }
+
     fn changed_at(&self) -> Option<Duration> {
         let metadata = self.metadata().ok()?;
         let seconds = metadata.ctime().try_into().ok()?;

@@ -21,6 +21,7 @@ use crate::run::group::Group;
 use crate::run::job::Job;
 use crate::run::settings::Settings;
 use crate::runtime::errors::{Raise, is_storage_error};
+use crate::values::allocator::Allocated;
 use crate::values::artifacts::Stored;
 use crate::values::tree::from_python;
 
@@ -32,6 +33,7 @@ pub(crate) struct Engine {
     handle: CheckpointHandle,
     stop: StopHandle,
     calls: Calls<Owned>,
+    allocated: Allocated,
     is_in_group: bool,
     /// Reads the library's cursor, once the run has started.
     cursor: OnceLock<Box<dyn Fn() -> usize + Send + Sync>>,
@@ -76,8 +78,18 @@ impl Engine {
             .map(|group| Group::new(group, calls.caller.clone()))
             .transpose()?;
         let is_in_group = group.is_some();
+        let (allocated, empty) = (
+            Allocated::default(),
+            py.import("stepkeep._tensors.allocation")?,
+        );
+        let allocator =
+            allocated.allocator(calls.caller.clone(), empty.getattr("for_state")?.unbind());
         let handle = calls.make(py, move |owned| {
-            let config = settings.get().resolve()?.abort_on(abort);
+            let config = settings
+                .get()
+                .resolve()?
+                .abort_on(abort)
+                .allocator(allocator);
             let checkpoint = Checkpoint::open(group.into_iter().fold(config, Config::group))?;
             let handle = checkpoint.handle();
             *owned = Owned::Checkpoint(Box::new(checkpoint));
@@ -87,6 +99,7 @@ impl Engine {
             handle,
             stop: StopHandle::default(),
             calls,
+            allocated,
             is_in_group,
             cursor: OnceLock::new(),
             failed_at: OnceLock::new(),
@@ -278,6 +291,7 @@ impl Engine {
             object: Arc::new(job.unbind()),
             caller: self.calls.caller.clone(),
             identity: Identity::of(&from_python(identity)?).raise()?,
+            allocated: self.allocated.clone(),
             raised: None,
         };
         let cursor = self.calls.make(py, move |owned| {

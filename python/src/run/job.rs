@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use stepkeep::{Adapter, Artifacts, Capture, Error, Handover, Identity, Result, Value};
 
 use crate::runtime::blocking::Caller;
+use crate::values::allocator::Allocated;
 use crate::values::artifacts::{self, Artifact};
 use crate::values::tree::{from_python, to_python};
 
@@ -14,6 +15,7 @@ pub(crate) struct Job {
     pub(crate) object: Arc<Py<PyAny>>,
     pub(crate) caller: Caller,
     pub(crate) identity: Identity,
+    pub(crate) allocated: Allocated,
     /// What `committed` raised, until a call that can fail reports it.
     pub(crate) raised: Option<Error>,
 }
@@ -86,9 +88,10 @@ impl Adapter for Job {
     }
 
     fn restore(&mut self, state: Value, artifacts: Artifacts) -> Result<()> {
+        let allocated = self.allocated.clone();
         self.call(move |job| {
-            let tree = to_python(job.py(), &state)?;
-            // So that each tensor's memory goes as soon as Python has its own copy.
+            let tree = to_python(job.py(), &state, &allocated)?;
+            // So that each tensor's memory goes as soon as Python has no more use for it.
             drop(state);
             job.call_method1("restore", (tree, artifacts::list(&artifacts)))
                 .map(drop)

@@ -5,13 +5,16 @@ use std::path::PathBuf;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::runtime::blocking::interruptible;
+use crate::runtime::blocking::{Caller, interruptible};
 use crate::runtime::errors::Raise;
+use crate::values::allocator::Allocated;
 use crate::values::memory;
 use crate::values::tree::RawTensor;
 
 /// Below this size a read is over before anyone could press Ctrl-C.
 const QUICK_BYTES: u64 = 16 << 20;
+/// Below this size a copy costs less than a thread that reads straight into Python's memory.
+const COPIED_BYTES: u64 = 1 << 20;
 
 #[pyclass(frozen, module = "stepkeep._native")]
 pub(crate) struct Artifact(pub(crate) stepkeep::Artifact);
@@ -65,7 +68,11 @@ impl Stored {
     }
 
     fn read<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
-        let bytes = self.with(py, stepkeep::Stored::read)?;
+        let stored = self.0.clone();
+        let bytes = match stored.len() < QUICK_BYTES {
+            true => py.detach(|| stored.read()).raise()?,
+            false => interruptible(py, move || stored.read())?,
+        };
         // Unlike `PyBytes::new`, this reports a lack of memory.
         PyBytes::new_with(py, bytes.len(), |target| {
             target.copy_from_slice(&bytes);
@@ -77,25 +84,18 @@ impl Stored {
         py.detach(|| self.0.path()).raise()
     }
 
-    fn tensors(&self, py: Python) -> PyResult<Vec<(String, RawTensor)>> {
-        let tensors = self.with(py, stepkeep::Stored::tensors)?.into_iter();
-        Ok(tensors
-            .map(|(name, tensor)| (name, RawTensor::of(tensor)))
-            .collect())
-    }
-}
-
-impl Stored {
-    fn with<T: Send + 'static>(
-        &self,
-        py: Python,
-        read: fn(&stepkeep::Stored) -> stepkeep::Result<T>,
-    ) -> PyResult<T> {
-        let stored = self.0.clone();
-        match stored.len() < QUICK_BYTES {
-            true => py.detach(|| read(&stored)).raise(),
-            false => interruptible(py, move || read(&stored)),
-        }
+    /// `empty` makes the arrays, as for [`Allocated::allocator`].
+    fn tensors(&self, py: Python, empty: Py<PyAny>) -> PyResult<Vec<(String, RawTensor)>> {
+        let (stored, allocated) = (self.0.clone(), Allocated::default());
+        let tensors = if stored.len() < COPIED_BYTES {
+            py.detach(|| stored.tensors()).raise()?
+        } else {
+            let caller = Caller::default();
+            let allocator = allocated.allocator(caller.clone(), empty);
+            caller.wait_for(py, move || stored.tensors_in(Some(&*allocator)))?
+        };
+        let raw = |(name, tensor)| (name, RawTensor::restored(py, tensor, &allocated));
+        Ok(tensors.into_iter().map(raw).collect())
     }
 }
 

@@ -79,35 +79,44 @@ pub(crate) fn borrow(object: &Bound<PyAny>, owner: Option<Py<PyAny>>) -> PyResul
     }))
 }
 
+/// The start of a writable buffer, which must have this length.
+pub(crate) fn writable(target: &Bound<PyAny>, len: usize) -> PyResult<*mut u8> {
+    let buffer = contiguous(target)?;
+    match buffer.readonly() || buffer.len_bytes() != len {
+        true => Err(internal("the buffer does not fit the tensor")),
+        false => Ok(buffer.buf_ptr().cast()),
+    }
+}
+
 /// Copies `bytes` over the memory of `target`, which the package has only just allocated.
 pub(crate) fn fill(target: &Bound<PyAny>, bytes: &[u8]) -> PyResult<()> {
-    let buffer = contiguous(target)?;
-    if buffer.readonly() || buffer.len_bytes() != bytes.len() {
-        return Err(internal("the buffer does not fit the tensor"));
-    }
+    let start = writable(target, bytes.len())?;
     if !bytes.is_empty() {
         // SAFETY: the buffer is writable, contiguous and of this length, and no one else has it.
-        let memory: &mut [u8] =
-            unsafe { std::slice::from_raw_parts_mut(buffer.buf_ptr().cast(), bytes.len()) };
+        let memory = unsafe { std::slice::from_raw_parts_mut(start, bytes.len()) };
         target.py().detach(|| {
-            prefault(memory);
+            prefer_huge_pages(memory);
             memory.copy_from_slice(bytes);
         });
     }
     Ok(())
 }
 
-/// Asks for large new memory in huge pages and in one call, which costs less than a fault for each page.
-fn prefault(memory: &mut [u8]) {
+/// Asks for large new memory in huge pages, which costs less than a fault for each small one.
+pub(crate) fn prefer_huge_pages(memory: &mut [u8]) {
     #[cfg(target_os = "linux")]
     if memory.len() >= 2 << 20 {
         use rustix::mm::{Advice, madvise};
         let skip = memory.as_ptr().align_offset(rustix::param::page_size());
         let pages = &mut memory[skip..];
-        for advice in [Advice::LinuxHugepage, Advice::LinuxPopulateWrite] {
-            // SAFETY: the range is mapped, and neither advice changes a byte. A refusal only costs time.
-            let _ = unsafe { madvise(pages.as_mut_ptr().cast(), pages.len(), advice) };
-        }
+        // SAFETY: the range is mapped, and the advice changes no byte. A refusal only costs time.
+        let _ = unsafe {
+            madvise(
+                pages.as_mut_ptr().cast(),
+                pages.len(),
+                Advice::LinuxHugepage,
+            )
+        };
     }
 }
 

@@ -11,6 +11,7 @@ use stepkeep::{Tensor, Value};
 
 use crate::runtime::blocking::lock;
 use crate::runtime::errors::{Raise, internal, invalid};
+use crate::values::allocator::Allocated;
 use crate::values::memory;
 
 /// A tensor of no framework. One object stands for one tensor, wherever it appears.
@@ -25,6 +26,8 @@ pub(crate) struct RawTensor {
     #[pyo3(get)]
     device: String,
     tensor: Mutex<Option<Tensor>>,
+    /// The array in the host's memory that has the data, once there is one.
+    array: Mutex<Option<Py<PyAny>>>,
 }
 
 #[pymethods]
@@ -65,11 +68,23 @@ impl RawTensor {
         Ok(stepkeep::Digest::of(self.tensor()?.bytes()).to_string())
     }
 
-    /// Copies the data out and frees it, so that a state is never in memory twice.
-    fn move_into(&self, target: &Bound<PyAny>) -> PyResult<()> {
-        memory::fill(target, self.tensor()?.bytes())?;
-        lock(&self.tensor).take();
+    #[getter]
+    fn array(&self, py: Python) -> Option<Py<PyAny>> {
+        lock(&self.array).as_ref().map(|array| array.clone_ref(py))
+    }
+
+    /// Copies the data into the memory of a new array, and keeps that in its place.
+    fn move_into(&self, array: Py<PyAny>, memory: &Bound<PyAny>) -> PyResult<()> {
+        memory::fill(memory, self.tensor()?.bytes())?;
+        self.release();
+        *lock(&self.array) = Some(array);
         Ok(())
+    }
+
+    /// Lets go of the data, so that a state is never in memory twice.
+    fn release(&self) {
+        let taken = (lock(&self.tensor).take(), lock(&self.array).take());
+        drop(taken);
     }
 }
 
@@ -81,6 +96,15 @@ impl RawTensor {
             order: tensor.order().to_vec(),
             device: tensor.device().to_string(),
             tensor: Mutex::new(Some(tensor)),
+            array: Mutex::default(),
+        }
+    }
+
+    /// A stored tensor, which may have been read into an array already.
+    pub(crate) fn restored(py: Python, tensor: Tensor, allocated: &Allocated) -> Self {
+        Self {
+            array: Mutex::new(allocated.owner_of(py, tensor.bytes())),
+            ..Self::of(tensor)
         }
     }
 
@@ -171,11 +195,16 @@ fn key_from_python(key: &Bound<PyAny>) -> PyResult<Key> {
     }
 }
 
-/// The tensors converted so far, by the address of their data.
-type Seen = HashMap<usize, Vec<(Tensor, Py<PyAny>)>>;
+/// The values that have a Python object already.
+struct Seen<'a> {
+    /// The tensors converted so far, by the address of their data.
+    tensors: HashMap<usize, Vec<(Tensor, Py<PyAny>)>>,
+    allocated: &'a Allocated,
+}
 
-pub(crate) fn to_python(py: Python, value: &Value) -> PyResult<Py<PyAny>> {
-    convert(py, value, &mut Seen::new())
+pub(crate) fn to_python(py: Python, value: &Value, allocated: &Allocated) -> PyResult<Py<PyAny>> {
+    let tensors = HashMap::new();
+    convert(py, value, &mut Seen { tensors, allocated })
 }
 
 fn convert(py: Python, value: &Value, seen: &mut Seen) -> PyResult<Py<PyAny>> {
@@ -191,7 +220,10 @@ fn convert(py: Python, value: &Value, seen: &mut Seen) -> PyResult<Py<PyAny>> {
         },
         Value::Float(float) => float.into_py_any(py),
         Value::Str(text) => text.into_py_any(py),
-        Value::Bytes(bytes) => PyBytes::new(py, bytes).into_py_any(py),
+        Value::Bytes(bytes) => match seen.allocated.owner_of(py, bytes) {
+            Some(filled) => Ok(filled),
+            None => PyBytes::new(py, bytes).into_py_any(py),
+        },
         Value::List(list) => items(list)?.into_py_any(py),
         Value::Tuple(tuple) => PyTuple::new(py, items(tuple)?)?.into_py_any(py),
         Value::Map(map) => {
@@ -209,11 +241,14 @@ fn convert(py: Python, value: &Value, seen: &mut Seen) -> PyResult<Py<PyAny>> {
         }
         Value::Device(device) => Device::new(device.to_string()).into_py_any(py),
         Value::Tensor(tensor) => {
-            let known = seen.entry(tensor.bytes().as_ptr().addr()).or_default();
+            let known = seen
+                .tensors
+                .entry(tensor.bytes().as_ptr().addr())
+                .or_default();
             if let Some((_, raw)) = known.iter().find(|(other, _)| other.ptr_eq(tensor)) {
                 return Ok(raw.clone_ref(py));
             }
-            let raw = RawTensor::of(tensor.clone()).into_py_any(py)?;
+            let raw = RawTensor::restored(py, tensor.clone(), seen.allocated).into_py_any(py)?;
             known.push((tensor.clone(), raw.clone_ref(py)));
             Ok(raw)
         }

@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from .._errors import Error
@@ -83,19 +84,28 @@ def find(array: Any, where: KeyPath) -> Found:
     return Found(view, raw)
 
 
-def build(raw: RawTensor, description: object = None) -> Any:
-    """A writable array with memory of its own."""
-    numpy, shape, order = require(), raw.shape, raw.order
-    if description is not None:
-        dtype, shape, order = numpy.lib.format.descr_to_dtype(description), shape[:-1], order[:-1]
-    elif raw.dtype in _CODES:
-        dtype = numpy.dtype(_CODES[raw.dtype])
-    else:
-        raise Error(f"NumPy has no dtype for {raw.dtype}; read it with torch")
+def empty(dtype: Any, shape: Sequence[int], order: Sequence[int]) -> tuple[Any, Any]:
+    """A new array and its memory. `dtype` is a stored one's name, or NumPy's own."""
+    numpy = require()
+    if isinstance(dtype, str):
+        if dtype not in _CODES:
+            raise Error(f"NumPy has no dtype for {dtype}; read it with torch")
+        dtype = _CODES[dtype]
     # `empty_like` copies the layout of an array that is never written, and so costs no memory.
     pattern = numpy.empty([shape[d] for d in order], dtype).transpose(inverse(order))
     array = numpy.empty_like(pattern)
-    raw.move_into(_memory(array.transpose(order)))
+    return array, _memory(array.transpose(order))
+
+
+def build(raw: RawTensor, description: object = None) -> Any:
+    """A writable array with memory of its own."""
+    if description is not None:
+        dtype = require().lib.format.descr_to_dtype(description)
+        raw.move_into(*empty(dtype, raw.shape[:-1], raw.order[:-1]))
+    elif raw.array is None:
+        raw.move_into(*empty(raw.dtype, raw.shape, raw.order))
+    array = raw.array
+    raw.release()
     return array
 
 

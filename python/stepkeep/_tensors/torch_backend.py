@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import sys
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -161,7 +162,7 @@ def find(tensor: Any, where: KeyPath) -> Found:
         if tensor.dim() < 2 and (found := plain(tensor)) is not None:
             return found
         dimensions = list(range(tensor.dim())) if dtype == "F4" else order(tensor)
-        # As bytes, for the reason that `build` gives.
+        # As bytes, for the reason that `empty` gives.
         dense = tensor.view(torch.uint8) if dtype == "F4" else tensor.permute(dimensions)
         if device == "cpu":
             dense = dense.contiguous()
@@ -176,28 +177,34 @@ def find(tensor: Any, where: KeyPath) -> Found:
     return Found(view, raw)
 
 
-def build(raw: RawTensor, device: object = None) -> Any:
-    """A tensor with memory of its own, on `device` or else where it was."""
-    torch = require()
-    dtype, shape = getattr(torch, _NAMES.get(raw.dtype, ""), None), raw.shape
-    if dtype is None:
-        raise Error(f"torch {torch.__version__} has no dtype for {raw.dtype}")
-    if raw.dtype == "F4":
-        shape[-1] //= 2
-    # Under deterministic algorithms torch fills each new tensor, which it cannot do for FP4.
-    carrier = torch.uint8 if raw.dtype == "F4" else dtype
+def empty(dtype: str, shape: Sequence[int], order: Sequence[int]) -> tuple[Any, Any]:
+    """A new tensor on the CPU, and its memory."""
+    torch, sizes = require(), list(shape)
+    if (kind := getattr(torch, _NAMES.get(dtype, ""), None)) is None:
+        raise Error(f"torch {torch.__version__} has no dtype for {dtype}")
+    if dtype == "F4":
+        # Under deterministic algorithms torch fills each new tensor, which it cannot do for FP4.
+        kind, sizes[-1] = torch.uint8, sizes[-1] // 2
     # Out of inference mode, so that it can be changed in place wherever the loop goes on.
     with torch.inference_mode(False):
-        tensor = torch.empty_strided(
-            shape, dense_strides(shape, raw.order), dtype=carrier, device="cpu"
-        )
-        raw.move_into(memory_of(tensor))
-        target = raw.device if device is None else device
+        tensor = torch.empty_strided(sizes, dense_strides(sizes, order), dtype=kind, device="cpu")
+    return tensor, memory_of(tensor)
+
+
+def build(raw: RawTensor, device: object = None) -> Any:
+    """A tensor with memory of its own, on `device` or else where it was."""
+    if raw.array is None:
+        raw.move_into(*empty(raw.dtype, raw.shape, raw.order))
+    torch, target = loaded(), raw.device if device is None else device
+    with torch.inference_mode(False):
         try:
-            tensor = tensor.to(target)
-            return tensor if carrier is dtype else tensor.view(dtype)
+            tensor = raw.array.to(target)
+            if raw.dtype == "F4":
+                tensor = tensor.view(getattr(torch, _NAMES["F4"]))
         except (AssertionError, RuntimeError) as error:
             raise Error(f"cannot restore a tensor to {target}: {error}") from error
+    raw.release()
+    return tensor
 
 
 def memory_of(dense: Any) -> Any:

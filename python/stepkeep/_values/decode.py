@@ -1,6 +1,5 @@
 """Rebuilds a stored state with the types that it was saved from."""
 
-import importlib.util
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -8,7 +7,7 @@ from typing import Any, TypeAlias
 from .._errors import Error
 from .._key_path import KeyPath, describe
 from .._native import Device, RawTensor, Record
-from .._tensors import numpy_backend, torch_backend
+from .._tensors import allocation, numpy_backend, torch_backend
 from . import generators, registry, stdlib
 from .missing import Incomplete, Missing, Unrestorable
 
@@ -63,9 +62,7 @@ class Decoder:
         return self._built[id(raw), role]
 
     def _tensor(self, raw: RawTensor) -> Any:
-        # A tensor that Rust wrote belongs to no framework.
-        lacks_torch = torch_backend.loaded() is None and importlib.util.find_spec("torch") is None
-        if raw.device == numpy_backend.DEVICE or lacks_torch:
+        if allocation.backend_of(raw.device) is numpy_backend:
             return self._once(raw, None, lambda: numpy_backend.build(raw))
         return self._once(raw, None, lambda: torch_backend.build(raw, self._device))
 

@@ -16,6 +16,7 @@ use super::ranks::group::Group;
 use crate::devices::{DeviceCheck, Topology};
 use crate::mirror::{Address, Patience, Store};
 use crate::paths::UserPath;
+use crate::state::allocator::Allocator;
 use crate::store::Retention;
 use crate::{Error, Result, root_path};
 
@@ -42,6 +43,7 @@ pub struct Config {
     pub(crate) abort: Option<Arc<AtomicBool>>,
     pub(super) memory_may_move: bool,
     pub(super) checks_after_start: bool,
+    pub(super) allocator: Option<Callback<Allocator>>,
     /// Or why it is no address.
     pub(crate) mirror: Option<Result<Address, String>>,
     mirror_patience: Duration,
@@ -98,6 +100,7 @@ impl Config {
             abort: None,
             memory_may_move: false,
             checks_after_start: false,
+            allocator: None,
             mirror: None,
             mirror_patience: Patience::DEFAULT_LIMIT,
             mirror_wait: Duration::from_secs(120),
@@ -246,6 +249,13 @@ impl Config {
     #[doc(hidden)]
     pub fn checks_after_start(mut self, may_refuse: bool) -> Self {
         self.checks_after_start = may_refuse;
+        self
+    }
+
+    /// For bindings: a resume reads the large values of the state straight into this memory.
+    #[doc(hidden)]
+    pub fn allocator(mut self, allocator: Arc<Allocator>) -> Self {
+        self.allocator = Some(Callback(allocator));
         self
     }
 

@@ -6,8 +6,12 @@ use serde::{Deserialize, Deserializer, Serialize};
 use super::Identity;
 use crate::devices::Topology;
 use crate::looper::{Plan, Step, StopReason};
+use crate::state::allocator::{Allocator, allocate};
 use crate::state::{Value, codec};
-use crate::store::{History, Loaded, Magic, Manifest, Parts, Root, Unreadable, object_name};
+use crate::store::{
+    Continuation, History, Loaded, Magic, Manifest, Parts, Root, Unreadable, object_name,
+};
+use crate::sys::buffer::Buffer;
 use crate::{Difference, Error, Result, limits, wire};
 
 /// The identity and the plan.
@@ -112,10 +116,22 @@ pub(crate) fn state_at(history: &History, cursor: u64, parts: Parts) -> Result<V
     history.continuation(&manifest, parts, codec::decode)
 }
 
+/// Memory for each large part of a continuation, or for none if it is malformed.
+pub(crate) fn allocate_parts(
+    continuation: &Continuation,
+    allocator: &Allocator,
+) -> Result<Vec<Buffer>> {
+    let values = codec::allocations(continuation.body(), &continuation.part_lens());
+    allocate(&values.unwrap_or_default(), Some(allocator))
+}
+
 /// Decodes a generation's continuation, and takes its large parts.
 pub(crate) fn take_state(root: &Root, loaded: &mut Loaded) -> Result<Value> {
     let parts = std::mem::take(&mut loaded.parts);
-    let file = object_name(loaded.generation.manifest.continuation.digest);
-    codec::decode(loaded.continuation.body(), parts)
-        .map_err(|why| root.unreadable(&file, why.into()))
+    decode_state(root, loaded, parts)
+}
+
+pub(crate) fn decode_state<P>(root: &Root, of: &Loaded<P>, parts: Vec<Buffer>) -> Result<Value> {
+    let file = object_name(of.generation.manifest.continuation.digest);
+    codec::decode(of.continuation.body(), parts).map_err(|why| root.unreadable(&file, why.into()))
 }

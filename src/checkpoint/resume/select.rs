@@ -3,10 +3,14 @@
 //! It is one algorithm. A run alone is a group of one, and a missing mirror is an empty one.
 
 use crate::checkpoint::identity::compatibility::{Accepted, Compatibility};
+use crate::checkpoint::identity::job::allocate_parts;
 use crate::checkpoint::ranks::candidates::Candidates;
 use crate::checkpoint::ranks::collective::Collective;
 use crate::mirror::{Choices, Recovery};
-use crate::store::{Current, Journal, Loaded, Manifest, PassedOver, first_whole, split_damage};
+use crate::store::{
+    Allocate, Continuation, Current, Journal, Loaded, Manifest, PassedOver, first_whole,
+    split_damage,
+};
 use crate::{Result, events};
 
 /// Where a run goes on.
@@ -36,12 +40,16 @@ pub(super) fn select(
     let choices = reserved.map(|()| recovery.choices());
     let (choices, candidates) = Candidates::exchange(collective, &recovery, choices)?;
 
+    let allocate = compatibility.config.allocator.clone().map(|allocator| {
+        move |continuation: &Continuation| allocate_parts(continuation, &*allocator.0)
+    });
     let mut accepted = None;
     let (loaded, mut passed_over) = first_whole(&candidates.common, |listed| {
-        let own = recovery.load(listed, &mut |manifest, job| {
+        let accept = &mut |manifest: &Manifest, job: &[u8]| {
             accepted = Some(compatibility.accept(&root.path, manifest, job)?);
             Ok(())
-        });
+        };
+        let own = recovery.load(listed, accept, allocate.as_ref().map(|f| f as Allocate));
         let place = format!("verifying {}", listed.cursor);
         let (own, all) = collective.report(&place, own, Result::is_ok)?;
         // Another rank's damage is for that rank to report.

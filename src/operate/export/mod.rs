@@ -9,6 +9,7 @@ use std::path::Path;
 use self::destination::{Destination, publish};
 pub use self::report::Export;
 use super::{read_steadily, root_at};
+use crate::checkpoint::load_without_state;
 use crate::error::IoContext;
 use crate::paths::UserPath;
 use crate::{Error, Result};
@@ -62,7 +63,7 @@ pub fn export(
     let is_literal = std::path::absolute(out).at("find", out)? == merged;
     let out = if is_literal { out } else { merged };
     let (report, files, _lock) = read_steadily(&root, |history| {
-        let snapshot = crate::load(&root.path)?;
+        let snapshot = load_without_state(&root)?;
         let (cursor, steps) = (snapshot.cursor(), snapshot.plan().len());
         let newer = history
             .cursors()

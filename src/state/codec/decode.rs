@@ -7,6 +7,8 @@ use bytes::Bytes;
 
 use super::{Data, Node, TensorNode};
 use crate::limits::{NAME_BYTES, NESTING};
+use crate::state::allocator::Allocation;
+use crate::state::tensor::Layout;
 use crate::state::{DType, Device, Map, Record, Tensor, Value};
 use crate::sys::buffer::Buffer;
 use crate::wire;
@@ -30,6 +32,28 @@ pub(crate) fn decode(body: &[u8], parts: Vec<Buffer>) -> Result<Value, String> {
         return Err("has data that no node names".into());
     }
     Ok(value)
+}
+
+/// What each of the parts, of these lengths, is the data of. `None` if the body is malformed.
+pub(crate) fn allocations(body: &[u8], lens: &[usize]) -> Option<Vec<Allocation>> {
+    let as_bytes = |&len| Allocation { len, tensor: None };
+    let mut all: Vec<_> = lens.iter().map(as_bytes).collect();
+    for node in wire::decode::<Vec<Node<'_>>>(body).ok()?.0 {
+        if let Node::Tensor(node) = node
+            && let Data::Part(position) = node.data
+        {
+            let layout = Layout {
+                dtype: DType::from_number(node.dtype)?,
+                shape: node.shape,
+                order: node.order,
+                device: node.device.parse().ok()?,
+            };
+            let part = all.get_mut(position)?;
+            layout.check(part.len).ok()?;
+            part.tensor = Some(layout);
+        }
+    }
+    Some(all)
 }
 
 struct Decoder<'a> {

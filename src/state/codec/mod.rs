@@ -12,7 +12,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::decode::decode;
+pub(crate) use self::decode::{allocations, decode};
 pub(crate) use self::encode::encode;
 
 /// A tree ready to store. Its data is shared with the tree's tensors, not copied.

@@ -35,12 +35,51 @@ struct Inner {
     memory: Memory,
 }
 
+/// All of a tensor but its data.
 #[derive(Clone, PartialEq)]
-struct Layout {
-    dtype: DType,
-    shape: Vec<usize>,
-    order: Vec<usize>,
-    device: Device,
+pub struct Layout {
+    /// See [`Tensor::dtype`].
+    pub dtype: DType,
+    /// See [`Tensor::shape`].
+    pub shape: Vec<usize>,
+    /// See [`Tensor::order`].
+    pub order: Vec<usize>,
+    /// See [`Tensor::device`].
+    pub device: Device,
+}
+
+impl Layout {
+    /// On the CPU.
+    pub(crate) fn row_major(dtype: DType, shape: Vec<usize>) -> Self {
+        Self {
+            dtype,
+            order: (0..shape.len()).collect(),
+            shape,
+            device: Device::cpu(),
+        }
+    }
+
+    /// Fails unless this is a valid layout for `given` bytes.
+    pub(crate) fn check(&self, given: usize) -> Result<()> {
+        let Self { dtype, shape, .. } = self;
+        let needed = byte_len(*dtype, shape)?;
+        if needed != given {
+            return Err(Error::invalid(format!(
+                "a tensor of {dtype} with shape {shape:?} takes {needed} bytes, not {given}"
+            )));
+        }
+        check_order(&self.order, shape.len())
+    }
+}
+
+fn check_order(order: &[usize], rank: usize) -> Result<()> {
+    if order.len() != rank || !(0..rank).all(|dimension| order.contains(&dimension)) {
+        let start = &order[..order.len().min(NESTING + 1)];
+        return Err(Error::invalid(format!(
+            "the order {start:?} must name each of the tensor's {rank} dimensions once"
+        )));
+    }
+    Ok(())
 }
 
 impl Tensor {
@@ -81,18 +120,8 @@ impl Tensor {
     }
 
     fn new(dtype: DType, shape: Vec<usize>, memory: Memory) -> Result<Self> {
-        let (needed, given) = (byte_len(dtype, &shape)?, memory.bytes().len());
-        if needed != given {
-            return Err(Error::invalid(format!(
-                "a tensor of {dtype} with shape {shape:?} takes {needed} bytes, not {given}"
-            )));
-        }
-        let layout = Layout {
-            dtype,
-            order: (0..shape.len()).collect(),
-            shape,
-            device: Device::cpu(),
-        };
+        let layout = Layout::row_major(dtype, shape);
+        layout.check(memory.bytes().len())?;
         Ok(Self(Arc::new(Inner { layout, memory })))
     }
 
@@ -103,13 +132,8 @@ impl Tensor {
     ///
     /// [`Error::Invalid`] unless `order` names each dimension once.
     pub fn with_order(self, order: impl Into<Vec<usize>>) -> Result<Self> {
-        let (order, rank) = (order.into(), self.shape().len());
-        if order.len() != rank || !(0..rank).all(|dimension| order.contains(&dimension)) {
-            let start = &order[..order.len().min(NESTING + 1)];
-            return Err(Error::invalid(format!(
-                "the order {start:?} must name each of the tensor's {rank} dimensions once"
-            )));
-        }
+        let order = order.into();
+        check_order(&order, self.shape().len())?;
         Ok(self.with_layout(|layout| layout.order = order))
     }
 

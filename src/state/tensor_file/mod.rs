@@ -13,6 +13,8 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::de::IntoDeserializer;
 use serde::de::value::StrDeserializer;
 
+use super::allocator::Allocation;
+use super::tensor::Layout;
 use super::{DType, Tensor};
 use crate::error::AbortCheck;
 use crate::limits::check_name;
@@ -106,35 +108,72 @@ pub(crate) fn header(infos: Vec<(String, TensorInfo)>) -> Result<Bytes> {
 
 /// The tensors of a file, sorted by name. Each owns a copy of its data.
 pub(crate) fn decode(file: &[u8]) -> Result<Vec<(String, Tensor)>> {
-    let malformed = |why| Error::invalid(format!("not a valid safetensors file: {why}"));
-    let (metadata, data) = split(file).map_err(malformed)?;
-    let mut infos: Vec<_> = metadata.tensors().into_iter().collect();
-    infos.sort_by(|a, b| a.0.cmp(&b.0));
-    let mut tensors = Vec::with_capacity(infos.len());
-    for (name, info) in infos {
-        let (start, end) = info.data_offsets;
-        let bytes = data.get(start..end);
-        let bytes = bytes.ok_or_else(|| malformed(format!("{name:?} lies outside the file")))?;
-        let dtype = info.dtype.to_string().parse()?;
-        let tensor = Tensor::from_buffer(dtype, info.shape.clone(), Buffer::copy_of(bytes)?)?;
-        tensors.push((name, tensor));
-    }
-    Ok(tensors)
+    let read = |len: usize| Ok(file[..len.min(file.len())].to_vec());
+    let header = Header::read(file.len(), read)?;
+    let mut data = &file[header.bytes.len()..];
+    let copy =
+        |tensor: &Allocation| Buffer::copy_of(data.split_off(..tensor.len).unwrap_or_default());
+    let buffers = header.tensors.iter().map(copy).collect::<Result<_>>()?;
+    header.into_tensors(buffers)
 }
 
-/// The header and the data. The crate's own reader adds up claimed lengths without a check for
-/// overflow, so only its parser of the header is used.
-fn split(file: &[u8]) -> Result<(Metadata, &[u8]), String> {
-    let (len, rest) = file.split_first_chunk().ok_or("it is too short")?;
-    let (header, data) = usize::try_from(u64::from_le_bytes(*len))
-        .ok()
-        .filter(|&len| len <= HEADER_BYTES)
-        .and_then(|len| rest.split_at_checked(len))
-        .ok_or("the length of its header is wrong")?;
-    let metadata: Metadata = serde_json::from_slice(header).map_err(|error| error.to_string())?;
-    let (claimed, found) = (metadata.data_len(), data.len());
-    if claimed != found {
-        return Err(format!("it has {found} bytes of data, not {claimed}"));
+/// The start of a file, up to its data.
+pub(crate) struct Header {
+    pub(crate) bytes: Vec<u8>,
+    /// In the order of their data, which fills the rest of the file.
+    pub(crate) tensors: Vec<Allocation>,
+    names: Vec<String>,
+}
+
+impl Header {
+    /// `read` gives the first so many bytes of the file. The crate's own reader adds up claimed
+    /// lengths without a check for overflow, so only its parser of the header is used.
+    pub(crate) fn read(file_len: usize, read: impl Fn(usize) -> Result<Vec<u8>>) -> Result<Self> {
+        let malformed = |why: &str| Error::invalid(format!("not a valid safetensors file: {why}"));
+        let len = <[u8; WORD]>::try_from(read(WORD)?).map_err(|_| malformed("it is too short"))?;
+        let len = (usize::try_from(u64::from_le_bytes(len)).ok())
+            .filter(|&len| len <= HEADER_BYTES.min(file_len - WORD))
+            .ok_or_else(|| malformed("the length of its header is wrong"))?;
+        let bytes = read(WORD + len)?;
+        let metadata = serde_json::from_slice::<Metadata>(&bytes[WORD..]);
+        let metadata = metadata.map_err(|error| malformed(&error.to_string()))?;
+        let (claimed, found) = (metadata.data_len(), file_len - bytes.len());
+        if claimed != found {
+            return Err(malformed(&format!(
+                "it has {found} bytes of data, not {claimed}"
+            )));
+        }
+        let mut infos: Vec<_> = metadata.tensors().into_iter().collect();
+        infos.sort_by_key(|(_, info)| info.data_offsets);
+        let (mut names, mut tensors, mut end) = (Vec::new(), Vec::new(), 0);
+        for (name, info) in infos {
+            let (from, to) = info.data_offsets;
+            if from != end || !(from..=found).contains(&to) {
+                return Err(malformed(&format!("{name:?} lies outside the file")));
+            }
+            let layout = Layout::row_major(info.dtype.to_string().parse()?, info.shape.clone());
+            let len = to - from;
+            layout.check(len)?;
+            let tensor = Some(layout);
+            tensors.push(Allocation { len, tensor });
+            names.push(name);
+            end = to;
+        }
+        Ok(Self {
+            bytes,
+            tensors,
+            names,
+        })
     }
-    Ok((metadata, data))
+
+    /// The tensors, sorted by name, given the data of each in the file's order.
+    pub(crate) fn into_tensors(self, data: Vec<Buffer>) -> Result<Vec<(String, Tensor)>> {
+        let layouts = self.tensors.into_iter().filter_map(|wanted| wanted.tensor);
+        let mut tensors = Vec::new();
+        for ((name, layout), data) in self.names.into_iter().zip(layouts).zip(data) {
+            tensors.push((name, Tensor::from_buffer(layout.dtype, layout.shape, data)?));
+        }
+        tensors.sort_by(|a, b| a.0.cmp(&b.0));
+        Ok(tensors)
+    }
 }

@@ -110,6 +110,13 @@ impl ArtifactReader {
         self.wherever(at, |at| objects::read(&self.root, at, Fsync::No))
     }
 
+    /// Like [`ArtifactReader::read`], into `targets`, which together have the content's length.
+    pub(crate) fn read_into(&self, at: Location, targets: &mut [Buffer]) -> Result<()> {
+        self.wherever(at, |at| {
+            objects::read_into(&self.root, at, targets, Fsync::No)
+        })
+    }
+
     /// A plain, read-only file with the verified content: its object, or a copy if it lies in a pack.
     pub(crate) fn path(&self, at: Location) -> Result<PathBuf> {
         self.wherever(at, |at| {

@@ -29,6 +29,10 @@ pub(crate) struct Continuation {
 }
 
 impl Continuation {
+    pub(crate) fn part_lens(&self) -> Vec<usize> {
+        self.parts.iter().map(|part| part.len as usize).collect()
+    }
+
     /// The body, as it was given to the store.
     pub(crate) fn body(&self) -> &[u8] {
         &self.bytes[self.body_from..]

@@ -11,4 +11,5 @@ pub(super) mod objects;
 pub(super) mod outlines;
 pub(super) mod scratch;
 pub(super) mod uncached;
+pub(super) mod unread;
 pub(super) mod verify;

@@ -52,21 +52,20 @@ impl<'a> Verifier<'a> {
     pub(crate) fn verify(&mut self, listed: Listed) -> Result<Verified> {
         let metadata @ MetadataReader { root, fsync } = self.metadata;
         let (generation, _) = metadata.expand(listed, metadata.label(listed)?.manifest)?;
-        let verify = |part| objects::verify(root, part, fsync);
+        let verify = |_, part| objects::verify(root, part, fsync);
         Ok(self.verify_with(generation, verify)?.0)
     }
 
-    /// Verifies the artifacts, and leaves each large part of the continuation to `check_part`.
+    /// Verifies the artifacts, and leaves each large part of the continuation, with its position,
+    /// to `check_part`.
     pub(super) fn verify_with<T: Send>(
         &mut self,
         generation: Generation,
-        check_part: impl Fn(ObjectRef) -> Result<T> + Sync,
+        check_part: impl Fn(usize, ObjectRef) -> Result<T> + Sync,
     ) -> Result<(Verified, Vec<T>)> {
         let (mut parts, mut damage) = (Vec::new(), Vec::new());
-        for part in self
-            .hashers
-            .map(&generation.parts, |part| check_part(*part))
-        {
+        let numbered: Vec<_> = generation.parts.iter().copied().enumerate().collect();
+        for part in (self.hashers).map(&numbered, |&(position, part)| check_part(position, part)) {
             match split_damage(in_role(part, "part of the continuation"))? {
                 Ok(part) => parts.push(part),
                 Err(found) => damage.extend(found),
