@@ -330,7 +330,7 @@ impl Session {
         };
         self.poll_commit(true);
         let earlier = self.hear_of_commit(adapter);
-        earlier.and(self.committer.keep_on_disk(too_large))
+        earlier.and(self.committer.keep_anywhere(too_large))
     }
 
     pub(super) fn flush(&mut self, adapter: &mut (impl Adapter + ?Sized)) -> Result<()> {

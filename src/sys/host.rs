@@ -25,6 +25,10 @@ pub(crate) trait Host: Send + Sync {
     fn random(&self) -> io::Result<u128>;
     /// How many threads may hash at once. With none, the caller's own does.
     fn cores(&self) -> usize;
+    /// The ranges of the CPUs that this process may run on, where that is known.
+    fn cpus(&self) -> Option<Vec<(u32, u32)>> {
+        None
+    }
     /// This process.
     fn process(&self) -> Process;
     fn liveness(&self, process: &Process) -> Liveness;
@@ -111,6 +115,11 @@ impl Host for OsHost {
 
     fn cores(&self) -> usize {
         std::thread::available_parallelism().map_or(1, usize::from)
+    }
+
+    fn cpus(&self) -> Option<Vec<(u32, u32)>> {
+        let status = procfs_core::process::Status::from_file("/proc/self/status");
+        status.ok()?.cpus_allowed_list
     }
 
     fn process(&self) -> Process {

@@ -5,10 +5,11 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::Duration;
 
 use super::disk_forecast::Forecast;
+use super::retry;
 use super::staging::Staging;
-use super::{retry, staging};
 use crate::checkpoint::adapter::Handover;
 use crate::checkpoint::config::Config;
+use crate::checkpoint::config::budget::Budget;
 use crate::checkpoint::damage::with_step_names;
 use crate::checkpoint::progress::Progress;
 use crate::checkpoint::reporter::Reporter;
@@ -46,8 +47,7 @@ struct Shared {
     plan: Plan,
     journal: Arc<Journal>,
     progress: Arc<Progress>,
-    /// The staging budget, if the caller set one.
-    budget: Option<usize>,
+    budget: Budget,
     memory_may_move: bool,
     /// Changes to the artifacts that no commit has made durable or is working on.
     pending: Mutex<Changes>,
@@ -95,7 +95,7 @@ impl Committer {
             plan: plan.clone(),
             journal: reporter.journal.clone(),
             progress: reporter.progress.clone(),
-            budget: config.staging_bytes,
+            budget: config.staging,
             memory_may_move: config.memory_may_move,
             pending: Mutex::default(),
             writing: Mutex::new(Writing {
@@ -106,7 +106,7 @@ impl Committer {
         };
         Self {
             in_flight: None,
-            staging: Staging::new(config.staging_bytes),
+            staging: Staging::new(config.staging),
             shared: Arc::new(shared),
         }
     }
@@ -155,11 +155,10 @@ impl Committer {
             changes: std::mem::take(&mut *lock(&self.shared.pending)),
             check_carried: request.closing,
         });
-        let waiting = self.staging.take_waiting();
         root.check_abort()?;
         retry::refuse_changed(&mut draft.changes, root)?;
         writer.check(draft)?;
-        if request.background && self.staging.detach(draft, waiting, writer)? {
+        if request.background && self.staging.detach(draft, writer)? {
             return Ok(true);
         }
         // Files go first, so that their copies outlive a commit that fails later on.
@@ -237,9 +236,12 @@ impl Committer {
         None
     }
 
-    /// Writes out what `changes` still borrow, and keeps them for a later commit. No commit may
-    /// be in flight.
-    pub(crate) fn keep_on_disk(&self, changes: Changes) -> Result<()> {
+    /// Keeps `changes` for a later commit, and writes out what still does not fit into memory. No
+    /// commit may be in flight.
+    pub(crate) fn keep_anywhere(&mut self, changes: Changes) -> Result<()> {
+        let Some(changes) = self.keep_in_memory(changes) else {
+            return Ok(());
+        };
         let mut draft = Draft {
             changes,
             ..Draft::default()
@@ -342,7 +344,7 @@ impl Shared {
     }
 
     fn secure_pending(&self, writer: &Writer) {
-        let budget = staging::budget(self.budget);
+        let budget = self.budget.bytes();
         retry::secure(
             &mut lock(&self.pending),
             budget,

@@ -4,7 +4,6 @@
 //! away and has no handle to list it by. A second capture with no step in between tells the two
 //! apart: the job has kept what it lists again.
 
-use super::staging::own;
 use crate::store::{Changes, Origin, Put, Root, Source, Table, Writer, artifact_file};
 use crate::{Result, events};
 
@@ -106,7 +105,8 @@ pub(super) fn secure(changes: &mut Changes, budget: usize, may_move: bool, write
     for put in changes.puts_mut().filter(|put| put.expect.is_none()) {
         let copied = match &put.source {
             Source::Borrowed(blob) if blob.len() <= room => {
-                own(&mut put.source, writer.root()).is_ok()
+                let bytes = blob.copy(writer.root());
+                (bytes.map(|bytes| put.source = Source::Owned(bytes.into()))).is_ok()
             }
             Source::File {
                 path,

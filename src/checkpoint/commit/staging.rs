@@ -2,17 +2,15 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use bytes::Bytes;
 
 use crate::Result;
+use crate::checkpoint::config::budget::Budget;
 use crate::limits::SMALL_BYTES;
 use crate::store::{Blob, Changes, Draft, Root, Source, Writer};
 use crate::sys::buffer::{Buffer, HUGE_PAGE};
-use crate::usage::available_memory;
-
-/// The budget where the available memory cannot be read.
-const FALLBACK_BUDGET: usize = 256 << 20;
 
 /// How much one thread copies at a time.
 const COPY_BYTES: usize = 2 << 20;
@@ -20,12 +18,28 @@ const COPY_BYTES: usize = 2 << 20;
 /// One buffer that every background commit copies into. Memory that was written before takes a
 /// copy several times faster than fresh memory does.
 pub(crate) struct Staging {
-    budget: Option<usize>,
+    budget: Budget,
     buffer: Option<Arc<Buffer>>,
     /// How much of the buffer was ever written, and so takes memory.
     touched: usize,
-    /// The size of the copies that wait for a commit outside the buffer.
-    waiting: usize,
+    /// The size of the copies outside the buffer, which wait for a commit or are in one.
+    kept: Arc<AtomicUsize>,
+}
+
+/// A copy that counts against the budget for as long as it lives.
+struct Kept(Bytes, Arc<AtomicUsize>);
+
+impl AsRef<[u8]> for Kept {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Kept {
+    fn drop(&mut self) {
+        let len = std::mem::take(&mut self.0).len();
+        self.1.fetch_sub(len, Ordering::SeqCst);
+    }
 }
 
 /// Lets `Bytes` keep the buffer alive.
@@ -38,47 +52,39 @@ impl AsRef<[u8]> for Lent {
 }
 
 impl Staging {
-    pub(crate) fn new(budget: Option<usize>) -> Self {
+    pub(crate) fn new(budget: Budget) -> Self {
         Self {
             budget,
             buffer: None,
             touched: 0,
-            waiting: 0,
+            kept: Arc::default(),
         }
     }
 
-    fn budget(&mut self) -> usize {
-        *self.budget.insert(budget(self.budget))
+    /// The budget, less the copies outside the buffer.
+    fn room(&mut self) -> usize {
+        let budget = *self.budget.wish.insert(self.budget.bytes());
+        budget.saturating_sub(self.kept.load(Ordering::SeqCst))
     }
 
     /// Copies artifacts that must wait for a later commit, as far as the budget goes.
     pub(crate) fn keep(&mut self, changes: &mut Changes, root: &Root) {
         for source in changes.sources_mut() {
-            let Source::Borrowed(blob) = source else {
-                continue;
-            };
-            let len = blob.len();
-            if self.touched + self.waiting + len <= self.budget() && own(source, root).is_ok() {
-                self.waiting += len;
+            if let Source::Borrowed(blob) = source
+                && self.touched + blob.len() <= self.room()
+                && let Ok(copy) = blob.copy(root)
+            {
+                self.kept.fetch_add(copy.len(), Ordering::SeqCst);
+                *source = Source::Owned(Bytes::from_owner(Kept(copy, self.kept.clone())).into());
             }
         }
     }
 
-    /// Says that a commit has taken the copies that were waiting.
-    pub(super) fn take_waiting(&mut self) -> usize {
-        std::mem::take(&mut self.waiting)
-    }
-
-    /// Ends the draft's use of the caller's memory and files: what fits the budget beside the
-    /// `waiting` bytes is copied, and the rest is written now, straight from where it lies. Returns
-    /// `false` if the draft has to be committed before the boundary returns instead.
-    pub(super) fn detach(
-        &mut self,
-        draft: &mut Draft,
-        waiting: usize,
-        writer: &mut Writer,
-    ) -> Result<bool> {
-        let budget = self.budget().saturating_sub(waiting);
+    /// Ends the draft's use of the caller's memory and files: what fits the budget is copied, and
+    /// the rest is written now, straight from where it lies. Returns `false` if the draft has to be
+    /// committed before the boundary returns instead.
+    pub(super) fn detach(&mut self, draft: &mut Draft, writer: &mut Writer) -> Result<bool> {
+        let budget = self.room();
         // The body cannot be written ahead: its object begins with the digests of the parts.
         let mut needed = draft.body.len();
         let to_disk = |source: &mut Source| match source {
@@ -182,18 +188,4 @@ fn place(end: usize, blob: &Blob) -> Range<usize> {
         end.next_multiple_of(4096)
     };
     start..start + blob.len()
-}
-
-/// Replaces the caller's memory, if that is what `source` is, with a copy of its own.
-pub(super) fn own(source: &mut Source, root: &Root) -> Result<()> {
-    if let Source::Borrowed(blob) = source {
-        *source = Source::Owned(blob.copy(root)?.into());
-    }
-    Ok(())
-}
-
-/// The staging budget, given the caller's wish.
-pub(crate) fn budget(wish: Option<usize>) -> usize {
-    let quarter = || available_memory().map(|bytes| (bytes / 4) as usize);
-    wish.or_else(quarter).unwrap_or(FALLBACK_BUDGET)
 }

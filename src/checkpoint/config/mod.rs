@@ -1,5 +1,6 @@
 //! The settings of a checkpoint.
 
+pub(super) mod budget;
 pub(super) mod deadline;
 pub(super) mod options;
 
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use self::budget::Budget;
 use self::deadline::Deadline;
 use self::options::{Interval, OnCommitError, Resume};
 use super::identity::differences::check_pattern;
@@ -30,7 +32,7 @@ pub struct Config {
     pub(crate) interval: Interval,
     pub(crate) retention: Retention,
     pub(crate) background: bool,
-    pub(crate) staging_bytes: Option<usize>,
+    pub(crate) staging: Budget,
     pub(crate) devices: Topology,
     pub(super) device_check: DeviceCheck,
     pub(crate) allow_changes: Vec<String>,
@@ -87,7 +89,10 @@ impl Config {
             interval: Interval::default(),
             retention: Retention::default(),
             background: true,
-            staging_bytes: None,
+            staging: Budget {
+                wish: None,
+                ranks: 1,
+            },
             devices: Topology::default(),
             device_check: DeviceCheck::default(),
             allow_changes: Vec::new(),
@@ -153,9 +158,9 @@ impl Config {
 
     /// The most memory that a background commit may copy into. What does not fit is written
     /// before the boundary returns. The default is a quarter of the memory that is available
-    /// at the first commit.
+    /// at the first commit, divided among the ranks of a group that share the machine.
     pub fn staging_bytes(mut self, bytes: usize) -> Self {
-        self.staging_bytes = Some(bytes);
+        self.staging.wish = Some(bytes);
         self
     }
 

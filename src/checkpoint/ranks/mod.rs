@@ -4,6 +4,7 @@ mod agreement;
 pub(super) mod candidates;
 pub(super) mod collective;
 pub(super) mod group;
+pub(super) mod placement;
 pub(super) mod seam;
 
 use std::sync::Arc;

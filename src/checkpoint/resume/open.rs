@@ -6,6 +6,7 @@ use crate::checkpoint::commit::time_limit::TimeLimit;
 use crate::checkpoint::config::Config;
 use crate::checkpoint::config::options::Resume;
 use crate::checkpoint::ranks::collective::Collective;
+use crate::checkpoint::ranks::placement::Placement;
 use crate::checkpoint::reporter::Reporter;
 use crate::mirror::Mirror;
 use crate::monitor::notice::Notice;
@@ -58,7 +59,12 @@ impl Opened {
             take_lease(&config, &root.path, env, mirror.as_ref())
         };
         let token = |leased: &LeasedRoot| leased.workspace().token().to_owned();
-        let (leased, attempts) = collective.report("the lease", leased, token)?;
+        let say = |leased: &LeasedRoot| (token(leased), Placement::of(&*leased.root.host));
+        let (mut leased, all) = collective.report("the lease", leased, say)?;
+        let (attempts, placements): (Vec<_>, Vec<_>) = all.into_iter().unzip();
+        let own = &placements[rank.unwrap_or(0)];
+        config.staging.ranks = own.sharing_memory(&placements);
+        leased.share_cores(own.sharing_cores(&placements))?;
         let workspace = leased.workspace().clone();
         Notice::opened(&leased.root.path, workspace.token()).send();
         let mut opened = Self {

@@ -127,6 +127,14 @@ impl LeasedRoot {
         Ok(())
     }
 
+    /// Hashes on this process's share of the cores, if so many processes have them.
+    pub(crate) fn share_cores(&mut self, processes: usize) -> Result<()> {
+        if processes > 1 {
+            self.hashers = hashing::pool(self.root.host.cores().div_ceil(processes))?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn workspace(&self) -> &Arc<Workspace> {
         self.lease.workspace()
     }
