@@ -176,6 +176,10 @@ impl Error {
         matches!(self, Self::Storage { cause, .. } if matches!(cause.kind(), StorageFull | QuotaExceeded))
     }
 
+    pub(crate) fn is_changed_while_borrowed(&self) -> bool {
+        matches!(self, Self::Job { cause } if cause.is::<ChangedWhileBorrowed>())
+    }
+
     pub(crate) fn aborted(action: &str) -> Self {
         Self::system(action, interruption())
     }
@@ -246,6 +250,12 @@ impl Error {
         Self::Storage { action, cause }
     }
 }
+
+/// The job changed memory, of this name, that it had lent to a commit. That commit is dropped, and
+/// the run goes on. The binding that reports this lends no more.
+#[derive(Debug, thiserror::Error)]
+#[error("{0} was changed in place while a commit had borrowed it, so that commit was dropped")]
+pub struct ChangedWhileBorrowed(pub String);
 
 /// Is called between the pieces of long work, and fails once that is to be given up.
 pub(crate) type AbortCheck<'a> = &'a (dyn Fn() -> Result<()> + Sync);

@@ -58,16 +58,18 @@ mod test_support;
 #[doc(hidden)]
 pub mod binding {
     pub use crate::checkpoint::{UnreadState, load_lazily};
+    pub use crate::error::ChangedWhileBorrowed;
     pub use crate::state::allocator::{Allocation, Allocator};
     pub use crate::state::tensor::Layout;
     pub use crate::sys::buffer::ForeignMemory;
+    pub use crate::sys::stream::Stream;
 }
 
 pub use bytes::Bytes;
 pub use checkpoint::{
     Adapter, Artifact, Artifacts, Capture, Checkpoint, CheckpointHandle, Config, Deadline, Group,
-    Handover, Identity, Interval, OnCommitError, Resume, Snapshot, Stats, Stored, fingerprint,
-    load,
+    Handover, Identity, Interval, OnCommitError, Resume, Snapshot, SnapshotMode, Stats, Stored,
+    fingerprint, load,
 };
 pub use error::{Damage, Difference, Error, Result};
 pub use looper::{

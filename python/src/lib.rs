@@ -32,6 +32,7 @@ mod _native {
         tracking::fingerprints::{digests, positions, samples},
         tracking::signatures::Signatures,
         values::artifacts::{Artifact, Stored},
+        values::streams::Streams,
         values::tree::{Device, RawTensor, Record},
     };
 

@@ -393,6 +393,8 @@ impl Session {
         if self.handle.stats().committed < cursor {
             // The last boundary failed, and no step has run since.
             self.capture_and_commit(adapter, Ok(()), stop, self.now())?;
+            // A commit that was only dropped must not pass for the last one.
+            self.failure.take().map_or(Ok(()), Err)?;
         }
         // A stop that was decided after its commit began has not listed the objects yet.
         self.committer.check_head(stop.is_some())?;
@@ -426,6 +428,15 @@ impl Session {
             return Ok(());
         };
         self.failure = outcome.as_ref().err().map(Error::duplicate);
+        if let Err(error) = &outcome
+            && error.is_changed_while_borrowed()
+        {
+            events::warn(&format!(
+                "{error}; the run goes on, and copies its state from now on. Replace that value \
+                 instead of changing it, or use snapshot=\"copy\""
+            ));
+            return Ok(());
+        }
         outcome.map(|()| (self.capturer).committed(adapter, self.reporter.progress.artifacts()))
     }
 

@@ -4,7 +4,6 @@ use super::place::{Place, Step};
 use super::{DType, Value};
 use crate::Result;
 use crate::error::AbortCheck;
-use crate::limits::UNINTERRUPTED_BYTES;
 
 /// Refuses a tree that holds NaN or infinity, naming the first place.
 pub(crate) fn check_finite(tree: &Value, abort: AbortCheck) -> Result<()> {
@@ -18,8 +17,7 @@ fn check(value: &Value, place: &Place, abort: AbortCheck) -> Result<()> {
         Value::Float(float) if !float.is_finite() => refuse(format!("is {float}")),
         Value::Tensor(tensor) => {
             let (dtype, shape) = (tensor.dtype(), tensor.shape());
-            let mut pieces = tensor.bytes().chunks(UNINTERRUPTED_BYTES);
-            pieces.try_for_each(|piece| match is_finite(dtype, piece) {
+            (tensor.pieces()).try_for_each(|piece| match is_finite(dtype, &piece?) {
                 true => abort(),
                 false => refuse(format!("the {dtype} {shape:?} tensor has NaN or infinity")),
             })

@@ -86,7 +86,11 @@ fn items(path: &str, a: &[Value], b: &[Value], found: &mut Vec<Difference>) {
 
 /// The encodings of the items, which stand for them in a comparison that ignores their order.
 fn sorted(items: &[Value]) -> Vec<Option<Vec<bytes::Bytes>>> {
-    let encode = |item| codec::encode(item).ok().map(|e| [e.body, e.parts].concat());
+    let encode = |item| {
+        let codec::Encoded { body, parts } = codec::encode(item).ok()?;
+        let parts = parts.into_iter().map(codec::Part::in_memory);
+        body.into_iter().map(Some).chain(parts).collect()
+    };
     let mut encodings: Vec<_> = items.iter().map(encode).collect();
     encodings.sort_unstable();
     encodings

@@ -23,6 +23,7 @@ use crate::run::settings::Settings;
 use crate::runtime::errors::{Raise, is_storage_error};
 use crate::values::allocator::Allocated;
 use crate::values::artifacts::Stored;
+use crate::values::streams::Streams;
 use crate::values::tree::from_python;
 
 /// The kind, the index and the name of each step.
@@ -244,6 +245,10 @@ impl Engine {
             Some(phase) => self.handle.tick_in(phase),
             None => self.handle.tick(),
         }
+    }
+
+    fn streams(&self) -> Streams {
+        Streams::new(self.calls.caller.clone())
     }
 
     fn board(&self) -> Board {

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use stepkeep::Config;
 use stepkeep::devices::Topology;
+use stepkeep::{Config, SnapshotMode};
 
 use crate::runtime::errors::Raise;
 
@@ -14,6 +14,9 @@ pub(crate) struct Settings {
     config: Config,
     /// The pools, if the caller named any.
     devices: Option<Topology>,
+    /// Whether the package is to lend the state's tensors to the commits.
+    #[pyo3(get)]
+    borrows: bool,
 }
 
 #[derive(FromPyObject)]
@@ -25,6 +28,7 @@ struct Keywords {
     keep_last: usize,
     keep_every: Option<usize>,
     background: bool,
+    snapshot: String,
     staging_bytes: Option<String>,
     devices: Option<Vec<(String, Vec<String>)>>,
     device_check: String,
@@ -90,7 +94,12 @@ impl Keywords {
             config = config.staging_bytes(stepkeep::parse_size(&size)?);
         }
         let devices = self.devices.map(topology).transpose()?;
-        Ok(Settings { config, devices })
+        let borrows = self.snapshot.parse::<SnapshotMode>()? == SnapshotMode::Borrow;
+        Ok(Settings {
+            config,
+            devices,
+            borrows: borrows && self.background,
+        })
     }
 }
 

@@ -146,3 +146,25 @@ pub(crate) fn at(address: usize, len: usize, _owner: Py<PyAny>) -> Bytes {
         _owner,
     })
 }
+
+/// Copies from an address that may have been freed meanwhile. The kernel does it, so that memory
+/// which is gone makes this return `false`, and does not end the process.
+#[cfg(target_os = "linux")]
+pub(crate) fn read_guarded(address: usize, buffer: &mut [u8]) -> bool {
+    let from = libc::iovec {
+        iov_base: std::ptr::with_exposed_provenance_mut(address),
+        iov_len: buffer.len(),
+    };
+    let into = libc::iovec {
+        iov_base: buffer.as_mut_ptr().cast(),
+        ..from
+    };
+    // SAFETY: only `buffer` is written, and the kernel checks the other range.
+    let read = unsafe { libc::process_vm_readv(libc::getpid(), &into, 1, &from, 1, 0) };
+    usize::try_from(read) == Ok(buffer.len())
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn read_guarded(_: usize, _: &mut [u8]) -> bool {
+    false
+}

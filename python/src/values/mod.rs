@@ -3,4 +3,5 @@
 pub(crate) mod allocator;
 pub(crate) mod artifacts;
 pub(crate) mod memory;
+pub(crate) mod streams;
 pub(crate) mod tree;

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 from .. import _native
 from .._errors import Invalid, Mismatch
 from .._tensors import torch_backend
+from .._tensors.streams import Streams
 from .._values import global_rng
 from .._values.decode import decode
 from .._values.decoder_check import DecoderCheck
@@ -32,6 +33,7 @@ class Job:
 
     def __init__(self, rng: bool) -> None:
         self.deferred = Deferred()
+        self.streams: Streams | None = None
         self._saves_rng = rng
         self._rng: dict[str, Any] | None = None
         self._ready = False
@@ -77,7 +79,7 @@ class Job:
 
     def _pack(self, state: object, extras: dict[str, Any]) -> object:
         torch_backend.synchronize()
-        encoder = Encoder()
+        encoder = Encoder(streams=self.streams)
         tree = self._encode(state, encoder)
         encoder.warn_of_overlap()
         if self._saves_rng:

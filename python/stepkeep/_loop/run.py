@@ -14,6 +14,7 @@ from .._arguments import of_type, path_of
 from .._errors import Invalid, Stopped, exit_quietly_if_uncaught, warn
 from .._events import Event, in_this_context
 from .._steps import Row, Step, Steps, plan_of
+from .._tensors.streams import Streams
 from .._values.identity import encode_identity
 from ..usage import Sampler
 from ..workers import Board
@@ -40,8 +41,10 @@ class Run:
         keep_last: How many of the newest generations stay; at least 2.
         keep_every: Also commits and keeps every Nth cursor.
         background: Whether the loop goes on as soon as a commit's data is copied.
-        staging_bytes: The most memory for such copies, like `"4GB"`. By default, a quarter of
-            what is free.
+        snapshot: `"copy"`, or `"borrow"` to promise that steps replace the state's tensors and never
+            write into them. They are then not copied, but written behind the next step.
+        staging_bytes: The most memory for copies, like `"4GB"`. By default, a quarter of what is
+            free, divided among the ranks on this machine.
         devices: The devices by role, such as `{"quantize": ["cuda:0"]}`. By default the visible
             GPUs are recorded once torch has initialised CUDA.
         device_check: `"strict"`, or `"same-model"` to accept other cards of the same model.
@@ -82,6 +85,7 @@ class Run:
         keep_last: int = 2,
         keep_every: int | None = None,
         background: bool = True,
+        snapshot: str = "copy",
         staging_bytes: int | str | None = None,
         devices: Mapping[str, Iterable[object]] | None = None,
         device_check: str = "strict",
@@ -109,6 +113,7 @@ class Run:
             keep_last=keep_last,
             keep_every=keep_every,
             background=background,
+            snapshot=snapshot,
             staging_bytes=staging_bytes,
             devices=devices,
             device_check=device_check,
@@ -124,7 +129,7 @@ class Run:
             mirror_patience=mirror_patience,
         )
         self._group = None if group is None else Group(group)
-        self._attempt = Attempt(checked, self._group)
+        self._attempt, self._borrows = Attempt(checked, self._group), checked.borrows
         weakref.finalize(self, self._attempt.abandon).atexit = False
         self._plan = None if steps is None else plan_of(steps)
         self._identity = encode_identity(identity)
@@ -233,6 +238,7 @@ class Run:
 
     def _resume(self, plan: list[Row]) -> None:
         self._plan = plan
+        self._job.streams = Streams(self._entered().streams(), self._borrows)
         self._entered().start(weakref.proxy(self._job), plan, self._identity)
         if self._track_once_started is not None:
             self._track_once_started(plan, self.cursor)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._key_path import KeyPath, refuse
 from .._native import RawTensor
@@ -43,6 +43,10 @@ class Found(NamedTuple):
     view: View
     raw: Callable[[], RawTensor]
     """Makes the raw tensor. That may copy, so it is called once for each view."""
+    array: Any
+    """What `view` describes."""
+    tags: tuple[str, str] | None
+    """Its stored dtype and device tag. None if it is stored in another shape than its own."""
 
 
 def order_of(shape: Sequence[int], strides: Sequence[int]) -> list[int]:

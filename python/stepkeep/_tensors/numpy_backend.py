@@ -81,7 +81,7 @@ def find(array: Any, where: KeyPath) -> Found:
             dtype, shape, order = "U8", [*shape, array.itemsize], [*order, array.ndim]
         return RawTensor(dtype, shape, order, DEVICE, _memory(dense), array)
 
-    return Found(view, raw)
+    return Found(view, raw, array, (_DTYPES[array.dtype.str], DEVICE) if is_plain(array) else None)
 
 
 def empty(dtype: Any, shape: Sequence[int], order: Sequence[int]) -> tuple[Any, Any]:

@@ -167,14 +167,12 @@ def find(tensor: Any, where: KeyPath) -> Found:
         if device == "cpu":
             dense = dense.contiguous()
         else:
-            # torch keeps freed pinned memory, so each commit reuses the last one's.
-            pinned = tensor.is_cuda
-            host = torch.empty(dense.shape, dtype=dense.dtype, device="cpu", pin_memory=pinned)
-            dense = host.copy_(dense)
+            # Not pinned: torch would never give that memory back.
+            dense = torch.empty(dense.shape, dtype=dense.dtype, device="cpu").copy_(dense)
         # Both are kept alive, so that no later tensor can have the same view.
         return RawTensor(dtype, shape, dimensions, device, memory_of(dense), (dense, tensor))
 
-    return Found(view, raw)
+    return Found(view, raw, tensor, None if dtype == "F4" else (dtype, device))
 
 
 def empty(dtype: str, shape: Sequence[int], order: Sequence[int]) -> tuple[Any, Any]:

@@ -10,6 +10,7 @@ from .._key_path import A_KEY, KeyPath, describe, refuse, type_name
 from .._native import Device, RawTensor, Record
 from .._tensors import numpy_backend, torch_backend
 from .._tensors.layout import Found, View
+from .._tensors.streams import Streams
 from . import generators, registry, stdlib
 from .traversal import Traversal
 
@@ -47,8 +48,10 @@ def fits(number: int) -> bool:
 class Encoder:
     """Encodes one tree. Without `reads` it only checks the tensors, and leaves them out."""
 
-    def __init__(self, *, other: Other | None = None, reads: bool = True) -> None:
-        self._other, self._reads = other, reads
+    def __init__(
+        self, *, other: Other | None = None, reads: bool = True, streams: Streams | None = None
+    ) -> None:
+        self._other, self._reads, self._streams = other, reads, streams
         self._traversal = Traversal(_VALUE_BYTES, _MAX_REPEATED_BYTES)
         self._tensors: dict[View, tuple[RawTensor, KeyPath]] = {}
         self._generators: dict[object, int] = {}
@@ -218,7 +221,8 @@ class Encoder:
             self._traversal.made += 1
             return found.raw()
         if found.view not in self._tensors:
-            self._tensors[found.view] = found.raw(), where
+            streamed = None if self._streams is None else self._streams.raw(found, where)
+            self._tensors[found.view] = streamed or found.raw(), where
         return self._tensors[found.view][0]
 
     def warn_of_overlap(self) -> None:

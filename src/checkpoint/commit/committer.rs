@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use std::time::Duration;
 
 use super::disk_forecast::Forecast;
-use super::retry;
 use super::staging::Staging;
+use super::{borrowing, retry};
 use crate::checkpoint::adapter::Handover;
 use crate::checkpoint::config::Config;
 use crate::checkpoint::config::budget::Budget;
+use crate::checkpoint::config::options::SnapshotMode;
 use crate::checkpoint::damage::with_step_names;
 use crate::checkpoint::progress::Progress;
 use crate::checkpoint::reporter::Reporter;
@@ -32,6 +33,7 @@ pub(crate) struct Committer {
     // First, so that a drop waits for the commit before it gives up the lease.
     in_flight: Option<(Receiver<Result<Duration>>, Task)>,
     staging: Staging,
+    borrows: bool,
     shared: Arc<Shared>,
 }
 
@@ -107,6 +109,7 @@ impl Committer {
         Self {
             in_flight: None,
             staging: Staging::new(config.staging),
+            borrows: config.snapshot == SnapshotMode::Borrow,
             shared: Arc::new(shared),
         }
     }
@@ -145,13 +148,14 @@ impl Committer {
     fn draft(&mut self, writing: &mut Writing, request: Request, cursor: usize) -> Result<bool> {
         let (Writing { writer, draft, .. }, root) = (writing, &self.shared.root);
         let encoded = codec::encode(&request.state)?;
-        let parts = encoded.parts.into_iter().map(Blob::from);
+        let borrows = self.borrows && request.background;
+        let parts = encoded.parts.into_iter();
         let draft = draft.insert(Draft {
             cursor: cursor as u64,
             format: request.format,
             notes: request.notes,
             body: Blob(encoded.body),
-            parts: parts.map(Source::Borrowed).collect(),
+            parts: parts.map(|part| borrowing::source(part, borrows)).collect(),
             changes: std::mem::take(&mut *lock(&self.shared.pending)),
             check_carried: request.closing,
         });

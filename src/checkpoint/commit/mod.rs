@@ -1,5 +1,6 @@
 //! Making commits: when they are due, what they capture, and how that becomes durable.
 
+mod borrowing;
 pub(super) mod capture;
 pub(super) mod committer;
 mod disk_forecast;

@@ -11,6 +11,7 @@ use crate::checkpoint::config::budget::Budget;
 use crate::limits::SMALL_BYTES;
 use crate::store::{Blob, Changes, Draft, Root, Source, Writer};
 use crate::sys::buffer::{Buffer, HUGE_PAGE};
+use crate::sys::stream::Stream;
 
 /// How much one thread copies at a time.
 const COPY_BYTES: usize = 2 << 20;
@@ -87,12 +88,12 @@ impl Staging {
         let budget = self.room();
         // The body cannot be written ahead: its object begins with the digests of the parts.
         let mut needed = draft.body.len();
-        let to_disk = |source: &mut Source| match source {
-            Source::Borrowed(blob) if place(needed, blob).end <= budget => {
-                needed = place(needed, blob).end;
+        let to_disk = |source: &mut Source| match source.borrowed_memory() {
+            Some(memory) if place(needed, memory).end <= budget => {
+                needed = place(needed, memory).end;
                 false
             }
-            other => other.is_borrowed(),
+            _ => source.is_borrowed(),
         };
         let to_disk: Vec<_> = draft.sources_mut().map(to_disk).collect();
         if needed > budget || !self.reserve(needed, budget) {
@@ -129,28 +130,28 @@ impl Staging {
 
     fn copy(&mut self, draft: &mut Draft, writer: &Writer) -> Option<()> {
         let shared = self.buffer.as_mut()?;
-        let in_memory = draft.sources_mut().filter_map(|source| match source {
-            Source::Borrowed(blob) => Some(blob.clone()),
-            _ => None,
-        });
-        let mut blobs: Vec<_> = in_memory.collect();
-        blobs.insert(0, draft.body.clone());
+        let puts = draft.changes.puts.values().map(|put| &put.source);
+        let borrowed = (draft.parts.iter().chain(puts)).filter_map(Source::borrowed_memory);
         let (mut free, mut end) = (&mut Arc::get_mut(shared)?[..], 0);
         let (mut places, mut copies) = (Vec::new(), Vec::new());
-        for blob in &blobs {
-            let place = place(end, blob);
+        for memory in std::iter::once(&draft.body as &dyn Stream).chain(borrowed) {
+            let place = place(end, memory);
             free.split_off_mut(..place.start - end)?;
-            for piece in blob.0.iter().flat_map(|segment| segment.chunks(COPY_BYTES)) {
-                copies.push((free.split_off_mut(..piece.len())?, piece));
-            }
+            let pieces = free.split_off_mut(..place.len())?.chunks_mut(COPY_BYTES);
+            let starts = (0..).step_by(COPY_BYTES);
+            copies.extend(
+                pieces
+                    .zip(starts)
+                    .map(|(piece, start)| (piece, memory, start)),
+            );
             end = place.end;
             places.push(place);
         }
         let root = writer.root();
-        let copy = |copies: &mut [(&mut [u8], &[u8])]| {
-            for (target, piece) in copies {
+        let copy = |copies: &mut [(&mut [u8], &dyn Stream, usize)]| {
+            for (piece, memory, start) in copies {
                 root.check_abort()?;
-                target.copy_from_slice(piece);
+                memory.read_at(piece, *start)?;
             }
             Ok(())
         };
@@ -171,7 +172,7 @@ impl Staging {
         draft.body = copied.next()?;
         for source in draft
             .sources_mut()
-            .filter(|source| matches!(source, Source::Borrowed(_)))
+            .filter(|source| source.borrowed_memory().is_some())
         {
             *source = Source::Owned(copied.next()?);
         }
@@ -179,13 +180,13 @@ impl Staging {
     }
 }
 
-/// Where a blob goes in the buffer, after `end` bytes. A large one starts on a page, so that the
-/// disk can take it from there.
-fn place(end: usize, blob: &Blob) -> Range<usize> {
-    let start = if blob.len() < SMALL_BYTES {
+/// Where content goes in the buffer, after `end` bytes. If it is large it starts on a page, so that
+/// the disk can take it from there.
+fn place(end: usize, content: &dyn Stream) -> Range<usize> {
+    let start = if content.len() < SMALL_BYTES {
         end
     } else {
         end.next_multiple_of(4096)
     };
-    start..start + blob.len()
+    start..start + content.len()
 }

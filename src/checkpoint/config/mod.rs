@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use self::budget::Budget;
 use self::deadline::Deadline;
-use self::options::{Interval, OnCommitError, Resume};
+use self::options::{Interval, OnCommitError, Resume, SnapshotMode};
 use super::identity::differences::check_pattern;
 use super::ranks::group::Group;
 use crate::devices::{DeviceCheck, Topology};
@@ -32,6 +32,7 @@ pub struct Config {
     pub(crate) interval: Interval,
     pub(crate) retention: Retention,
     pub(crate) background: bool,
+    pub(crate) snapshot: SnapshotMode,
     pub(crate) staging: Budget,
     pub(crate) devices: Topology,
     pub(super) device_check: DeviceCheck,
@@ -89,6 +90,7 @@ impl Config {
             interval: Interval::default(),
             retention: Retention::default(),
             background: true,
+            snapshot: SnapshotMode::default(),
             staging: Budget {
                 wish: None,
                 ranks: 1,
@@ -153,6 +155,12 @@ impl Config {
     /// only once it is durable.
     pub fn background(mut self, background: bool) -> Self {
         self.background = background;
+        self
+    }
+
+    /// Whether a background commit copies the state first. The default is [`SnapshotMode::Copy`].
+    pub fn snapshot(mut self, mode: SnapshotMode) -> Self {
+        self.snapshot = mode;
         self
     }
 

@@ -73,6 +73,32 @@ impl FromStr for OnCommitError {
     }
 }
 
+/// How a background commit takes the large values of the state. Artifacts are always copied.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum SnapshotMode {
+    /// Copy them before the boundary returns. This suits a job that changes its tensors in place.
+    #[default]
+    Copy,
+    /// Keep references, and let go of each once it is written. This suits a job that replaces its
+    /// tensors. One that changes a [`Tensor`](crate::Tensor) meanwhile pays for a copy of it.
+    Borrow,
+}
+
+impl FromStr for SnapshotMode {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match &*text.trim().to_lowercase() {
+            "copy" => Ok(Self::Copy),
+            "borrow" => Ok(Self::Borrow),
+            _ => Err(Error::invalid(format!(
+                "{text:?} is not a way to take a snapshot; use `copy` or `borrow`"
+            ))),
+        }
+    }
+}
+
 /// How often to commit: every N steps (`"N"`, `"step:N"` or `"layer:N"`), or after a
 /// [duration](parse_duration) (`"10m"`, `"time:10m"` or `"04:00:00"`). The last step and a stop
 /// always commit. The default is every step.

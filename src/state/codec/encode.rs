@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 
-use super::{Data, Encoded, Node, TensorNode};
+use super::{Data, Encoded, Node, Part, TensorNode};
 use crate::limits::{SMALL_BYTES, check_name};
 use crate::state::int::Sign;
 use crate::state::place::{Place, Step};
@@ -27,7 +27,7 @@ pub(crate) fn encode(value: &Value) -> Result<Encoded> {
 struct Encoder<'a> {
     nodes: Vec<Node<'a>>,
     inline: Vec<Bytes>,
-    parts: Vec<Bytes>,
+    parts: Vec<Part>,
     /// The position of each tensor by its address. The borrow of the tree keeps those distinct.
     tensors: HashMap<usize, u64>,
 }
@@ -92,15 +92,22 @@ impl<'a> Encoder<'a> {
             shape: tensor.shape().to_vec(),
             order: tensor.order().to_vec(),
             device: tensor.device().to_string().into(),
-            data: self.data(tensor.to_bytes()),
+            data: match tensor.stream() {
+                Some(stream) => self.part(Part::Streamed(stream.clone())),
+                None => self.data(tensor.to_bytes()),
+            },
         }))
+    }
+
+    fn part(&mut self, part: Part) -> Data {
+        self.parts.push(part);
+        Data::Part(self.parts.len() - 1)
     }
 
     fn data(&mut self, bytes: Bytes) -> Data {
         let len = bytes.len();
         if len >= SMALL_BYTES {
-            self.parts.push(bytes);
-            return Data::Part(self.parts.len() - 1);
+            return self.part(Part::Memory(bytes));
         }
         if len > 0 {
             self.inline.push(bytes);

@@ -8,19 +8,38 @@ mod encode;
 mod tests;
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::decode::{allocations, decode};
 pub(crate) use self::encode::encode;
+use crate::sys::stream::Stream;
 
 /// A tree ready to store. Its data is shared with the tree's tensors, not copied.
 pub(crate) struct Encoded {
     /// Segments to write back to back: the table, then each small tensor and byte string.
     pub body: Vec<Bytes>,
     /// The data of each large tensor and byte string. The table names them by position.
-    pub parts: Vec<Bytes>,
+    pub parts: Vec<Part>,
+}
+
+/// The data of one large value.
+#[derive(Clone)]
+pub(crate) enum Part {
+    Memory(Bytes),
+    Streamed(Arc<dyn Stream>),
+}
+
+impl Part {
+    /// `None` for a stream, which a state that was read back never has.
+    pub(crate) fn in_memory(self) -> Option<Bytes> {
+        match self {
+            Self::Memory(bytes) => Some(bytes),
+            Self::Streamed(_) => None,
+        }
+    }
 }
 
 /// One value. A container is followed by its contents.

@@ -7,13 +7,18 @@ use crate::state::arbitrary::{self, nested, seeded};
 use crate::state::{Device, Map, Record, Tensor, Value};
 use crate::sys::buffer::Buffer;
 
+fn in_memory(parts: &[Part]) -> Vec<Bytes> {
+    let bytes = |part: &Part| part.clone().in_memory().unwrap();
+    parts.iter().map(bytes).collect()
+}
+
 fn buffers(parts: &[Bytes]) -> Vec<Buffer> {
     parts.iter().map(|p| Buffer::copy_of(p).unwrap()).collect()
 }
 
 fn round_trip(value: &Value) -> Value {
     let encoded = encode(value).unwrap();
-    decode(&encoded.body.concat(), buffers(&encoded.parts)).unwrap()
+    decode(&encoded.body.concat(), buffers(&in_memory(&encoded.parts))).unwrap()
 }
 
 fn filled(len: usize) -> Tensor {
@@ -61,7 +66,10 @@ fn every_kind_of_node_has_pinned_bytes() {
     .concat();
     let encoded = encode(&value).unwrap();
     assert_eq!(encoded.body.concat(), golden);
-    assert_eq!(decode(&golden, buffers(&encoded.parts)).unwrap(), value);
+    assert_eq!(
+        decode(&golden, buffers(&in_memory(&encoded.parts))).unwrap(),
+        value
+    );
 }
 
 #[test]
@@ -83,11 +91,11 @@ fn data_is_shared_on_the_way_out_and_moved_on_the_way_in() {
     let addresses = |all: &[Bytes]| Vec::from_iter(all.iter().map(|bytes| bytes.as_ptr()));
     assert_eq!(addresses(&encoded.body[1..]), [small.bytes().as_ptr()]);
     assert_eq!(
-        addresses(&encoded.parts),
+        addresses(&in_memory(&encoded.parts)),
         [large.bytes().as_ptr(), blob.as_ptr()]
     );
 
-    let parts = buffers(&encoded.parts);
+    let parts = buffers(&in_memory(&encoded.parts));
     let (first, second) = (parts[0].as_ptr(), parts[1].as_ptr());
     let restored = decode(&encoded.body.concat(), parts).unwrap();
     let (_, mut large, blob): (Tensor, Tensor, Value) = crate::state::from_value(restored).unwrap();

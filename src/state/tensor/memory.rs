@@ -1,9 +1,13 @@
 //! The memory under a tensor, and the Rust types that it can be seen as.
 
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use crate::state::DType;
 use crate::sys::buffer::Buffer;
+use crate::sys::stream::Stream;
 
 #[cfg(target_endian = "big")]
 compile_error!("tensors are stored as they lie in memory, which must be little-endian");
@@ -13,6 +17,8 @@ pub(super) enum Memory {
     Owned(Box<dyn sealed::Storage>),
     /// Perhaps seen by others, so never changed.
     Shared(Bytes),
+    /// Not at hand. Only a binding makes such a tensor, and only as a part of a captured state.
+    Streamed(AssertUnwindSafe<Arc<dyn Stream>>),
 }
 
 impl Memory {
@@ -20,6 +26,7 @@ impl Memory {
         match self {
             Self::Owned(storage) => storage.bytes(),
             Self::Shared(bytes) => bytes,
+            Self::Streamed(_) => &[],
         }
     }
 }

@@ -4,7 +4,9 @@ mod memory;
 #[cfg(test)]
 mod tests;
 
+use std::borrow::Cow;
 use std::fmt::{self, Debug};
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -12,8 +14,9 @@ use bytes::Bytes;
 pub use self::memory::Element;
 use self::memory::Memory;
 use super::{DType, Device};
-use crate::limits::NESTING;
+use crate::limits::{NESTING, UNINTERRUPTED_BYTES};
 use crate::sys::buffer::Buffer;
+use crate::sys::stream::Stream;
 use crate::{Error, Result};
 
 /// A dense array: a dtype, a shape, an order of dimensions in memory, a device tag and bytes.
@@ -119,6 +122,39 @@ impl Tensor {
         Self::new(dtype, shape, Memory::Owned(Box::new(buffer)))
     }
 
+    /// For bindings: a tensor for a captured state, whose data the commit reads from `stream`. Its
+    /// [`Tensor::bytes`] are empty.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] if the layout does not match the stream's length.
+    #[doc(hidden)]
+    pub fn streamed(layout: Layout, stream: Arc<dyn Stream>) -> Result<Self> {
+        layout.check(stream.len())?;
+        let memory = Memory::Streamed(AssertUnwindSafe(stream));
+        Ok(Self(Arc::new(Inner { layout, memory })))
+    }
+
+    pub(crate) fn stream(&self) -> Option<&Arc<dyn Stream>> {
+        match &self.0.memory {
+            Memory::Streamed(stream) => Some(stream),
+            _ => None,
+        }
+    }
+
+    /// The data in pieces, wherever it lies.
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = Result<Cow<'_, [u8]>>> {
+        let len = self.stream().map_or(self.bytes().len(), |s| s.len());
+        (0..len).step_by(UNINTERRUPTED_BYTES).map(move |start| {
+            let end = len.min(start + UNINTERRUPTED_BYTES);
+            let Some(stream) = self.stream() else {
+                return Ok(self.bytes()[start..end].into());
+            };
+            let mut piece = vec![0; end - start];
+            stream.read_at(&mut piece, start).map(|()| piece.into())
+        })
+    }
+
     fn new(dtype: DType, shape: Vec<usize>, memory: Memory) -> Result<Self> {
         let layout = Layout::row_major(dtype, shape);
         layout.check(memory.bytes().len())?;
@@ -193,8 +229,8 @@ impl Tensor {
         }
 
         match &self.0.memory {
-            Memory::Owned(_) => Bytes::from_owner(Owner(self.clone())),
             Memory::Shared(bytes) => bytes.clone(),
+            _ => Bytes::from_owner(Owner(self.clone())),
         }
     }
 
@@ -291,7 +327,9 @@ fn byte_len(dtype: DType, shape: &[usize]) -> Result<usize> {
 
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
-        self.ptr_eq(other) || (self.0.layout == other.0.layout && self.bytes() == other.bytes())
+        let is_same = |pair| matches!(pair, (Ok(ours), Ok(theirs)) if ours == theirs);
+        self.ptr_eq(other)
+            || (self.0.layout == other.0.layout && self.pieces().zip(other.pieces()).all(is_same))
     }
 }
 

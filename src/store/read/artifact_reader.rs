@@ -148,6 +148,7 @@ impl ArtifactReader {
         let disk = &self.root.disk;
         let (at, path) = match source {
             Source::Refused(why) => return Err(Error::invalid(why)),
+            Source::Streamed(_) => return Err(Error::internal("an artifact is a stream")),
             Source::Placed { at, spool: None } => return Ok((*at, None)),
             Source::Borrowed(blob) | Source::Owned(blob) => {
                 let (digest, len) = (blob.digest(&self.root)?, blob.len() as u64);

@@ -24,7 +24,7 @@ use crate::store::lease::workspace::{Temp, Workspace};
 use crate::store::root::Root;
 use crate::sys::disk::FileWriter;
 use crate::sys::pool::Pool;
-use crate::sys::stream::FileRange;
+use crate::sys::stream::{FileRange, Stream};
 use crate::sys::sync::lock;
 use crate::{Error, Result, events};
 
@@ -110,6 +110,7 @@ impl<'a> Batch<'a> {
     /// Stores each item, and says where it lies.
     pub(crate) fn place(&mut self, items: &[Item]) -> Result<Vec<Location>> {
         let (mut placed, mut large, mut small) = (Vec::new(), Vec::new(), Vec::new());
+        let mut streams = Vec::new();
         for (position, item) in items.iter().enumerate() {
             let borrowed = item.source.is_borrowed();
             match item.source {
@@ -121,6 +122,7 @@ impl<'a> Batch<'a> {
                 Source::Borrowed(blob) | Source::Owned(blob) => {
                     large.push((position, Content { blob, borrowed }))
                 }
+                Source::Streamed(stream) => streams.push((position, &**stream)),
                 Source::File { path, expect, .. } => {
                     placed.push((position, Location::whole(self.copy(path, *expect)?)));
                 }
@@ -133,6 +135,8 @@ impl<'a> Batch<'a> {
                 Source::Refused(why) => return Err(Error::invalid(why)),
             }
         }
+        // First, since the job may be about to need their memory.
+        self.write_streams(&streams, &mut placed)?;
         let (positions, blobs): (Vec<_>, Vec<_>) = large.into_iter().unzip();
         let objects = self.write_all(&blobs)?.into_iter().map(Location::whole);
         placed.extend(positions.into_iter().zip(objects));
@@ -164,6 +168,38 @@ impl<'a> Batch<'a> {
     pub(crate) fn finish(mut self) -> Result<Files> {
         self.sync()?;
         Ok(self.files)
+    }
+
+    /// Stores streams as objects, and lets go of each as soon as it is read.
+    fn write_streams(
+        &mut self,
+        streams: &[(usize, &dyn Stream)],
+        placed: &mut Vec<(usize, Location)>,
+    ) -> Result<()> {
+        for group in streams.chunks(UNSYNCED_FILES) {
+            let Self {
+                workspace,
+                hashers,
+                writer,
+                refcounts,
+                files,
+                ..
+            } = &*self;
+            let has = |digest| files.contains_key(&digest) || refcounts.is_present(digest);
+            let store = |(position, stream): (usize, &dyn Stream)| {
+                let stored = writer.write_if_new(workspace, hashers, stream, has)?;
+                stream.release();
+                Ok((position, stored))
+            };
+            for (position, (object, written)) in writer.threads.try_map(group.into(), store)? {
+                if let Some(written) = written.filter(|_| !self.has(object.digest)) {
+                    self.keep(object, written);
+                }
+                placed.push((position, Location::whole(object)));
+            }
+            self.sync_if_many()?;
+        }
+        Ok(())
     }
 
     /// Stores blobs as objects.

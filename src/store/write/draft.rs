@@ -90,6 +90,8 @@ pub(crate) enum Source {
     Borrowed(Blob),
     /// In memory of our own.
     Owned(Blob),
+    /// A part of the state that is read a piece at a time.
+    Streamed(Arc<dyn Stream>),
     File {
         path: PathBuf,
         /// Whether the file stays as it is until the commit is durable.
@@ -117,7 +119,16 @@ impl Source {
 
     /// Whether the caller may change it once the boundary has returned.
     pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(self, Self::Borrowed(_) | Self::File { frozen: false, .. })
+        self.borrowed_memory().is_some() || matches!(self, Self::File { frozen: false, .. })
+    }
+
+    /// The content, if it lies in memory that the caller may change once the boundary has returned.
+    pub(crate) fn borrowed_memory(&self) -> Option<&dyn Stream> {
+        match self {
+            Self::Borrowed(blob) => Some(blob),
+            Self::Streamed(stream) if !stream.is_lent() => Some(&**stream),
+            _ => None,
+        }
     }
 }
 
@@ -246,6 +257,14 @@ pub(crate) struct Draft {
 }
 
 impl Draft {
+    /// Fails if a part has changed while it was read.
+    pub(super) fn confirm(&self) -> Result<()> {
+        self.parts.iter().try_for_each(|part| match part {
+            Source::Streamed(stream) => stream.confirm(),
+            _ => Ok(()),
+        })
+    }
+
     /// The parts, then the artifacts.
     pub(crate) fn sources_mut(&mut self) -> impl Iterator<Item = &mut Source> {
         self.parts.iter_mut().chain(self.changes.sources_mut())

@@ -1,5 +1,6 @@
 //! Writing objects into the workspace: several at once, and past the page cache where that works.
 
+use std::collections::HashSet;
 use std::io;
 use std::path::Path;
 use std::sync::Mutex;
@@ -8,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::draft::Blob;
 use crate::error::IoContext;
 use crate::limits::SMALL_BYTES;
-use crate::store::format::digest::Digest;
+use crate::store::format::digest::{Digest, ObjectRef};
 use crate::store::hashing;
 use crate::store::hashing::Subtree;
 use crate::store::lease::workspace::{Temp, Workspace};
@@ -23,6 +24,9 @@ use crate::{Error, Result};
 const THREADS: usize = 4;
 /// Segments below this size are gathered, to save system calls.
 const GATHER_BELOW: usize = 16 << 10;
+/// How much of a stream shows that it is new, and how many such samples are remembered.
+const SAMPLE_BYTES: usize = 4096;
+const SAMPLES: usize = 1 << 16;
 
 /// A file with all its bytes, not yet synced.
 pub(crate) type Written = (Temp, Box<dyn FileWriter>);
@@ -33,6 +37,8 @@ pub(crate) struct ObjectWriter {
     refused: AtomicBool,
     /// Aligned memory for bytes that are not, at most one for each thread.
     spare: Mutex<Vec<Buffer>>,
+    /// The digests of a sample of each recent stream.
+    samples: Mutex<HashSet<Digest>>,
 }
 
 impl ObjectWriter {
@@ -42,6 +48,7 @@ impl ObjectWriter {
             threads: Pool::new("stepkeep-write", if cores == 0 { 0 } else { THREADS })?,
             refused: AtomicBool::new(false),
             spare: Mutex::default(),
+            samples: Mutex::default(),
         })
     }
 
@@ -66,6 +73,38 @@ impl ObjectWriter {
         let (temp, mut file) = workspace.temp("object", Create::ReadOnly)?;
         write_segments(&mut *file, blob).at("write", &temp.path)?;
         Ok((temp, file))
+    }
+
+    /// Names a stream, and writes it unless `has` knows that name. One whose sample is new is read
+    /// only once, so its file may turn out to be needless.
+    pub(super) fn write_if_new(
+        &self,
+        workspace: &Workspace,
+        hashers: &Pool,
+        stream: &dyn Stream,
+        has: impl Fn(Digest) -> bool,
+    ) -> Result<(ObjectRef, Option<Written>)> {
+        let len = stream.len() as u64;
+        if self.has_seen_a_sample_of(stream)? {
+            let digest = hashers.install(|| hashing::read(stream, Vec::new()))?;
+            if has(digest) {
+                return Ok((ObjectRef { digest, len }, None));
+            }
+        }
+        let (written, digest) = self.write_stream(workspace, hashers, stream)?;
+        Ok((ObjectRef { digest, len }, Some(written)))
+    }
+
+    fn has_seen_a_sample_of(&self, stream: &dyn Stream) -> Result<bool> {
+        // From the middle: the rows of a batch often begin with the same token.
+        let mut sample = vec![0; SAMPLE_BYTES.min(stream.len())];
+        let start = (stream.len() - sample.len()) / 2;
+        stream.read_at(&mut sample, start)?;
+        let mut samples = lock(&self.samples);
+        if samples.len() == SAMPLES {
+            samples.clear();
+        }
+        Ok(!samples.insert(Digest::of(&sample)))
     }
 
     /// Writes content that may be changing, such as the caller's memory or file. Each stretch is

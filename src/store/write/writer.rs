@@ -95,6 +95,7 @@ impl Writer {
         self.guarded(|writer| {
             writer.find_lost(draft.check_carried)?;
             let (head, edit, files) = writer.write_objects(draft)?;
+            draft.confirm()?;
             let Self {
                 catalog, leased, ..
             } = writer;
