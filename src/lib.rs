@@ -10,7 +10,7 @@
 //!
 //! - **Atomic.** After a kill or a power cut, the root opens at the last commit that was
 //!   reported durable, or at the one in flight.
-//! - **Verified.** Every byte is checked against its digest before the adapter sees any.
+//! - **Verified.** No byte reaches the adapter before it is checked against its digest.
 //! - **Fails closed.** A damaged or mismatched root is an [`Error`], never a fresh start.
 //! - **One writer,** also where file locks do nothing.
 //! - **Pays for new bytes only.** A commit reads and writes no earlier artifact.
@@ -69,7 +69,7 @@ pub use bytes::Bytes;
 pub use checkpoint::{
     Adapter, Artifact, Artifacts, Capture, Checkpoint, CheckpointHandle, Config, Deadline, Group,
     Handover, Identity, Interval, OnCommitError, Resume, Snapshot, SnapshotMode, Stats, Stored,
-    fingerprint, load,
+    Verify, fingerprint, load,
 };
 pub use error::{Damage, Difference, Error, Result};
 pub use looper::{

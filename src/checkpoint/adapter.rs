@@ -62,7 +62,7 @@ pub trait Adapter {
     /// Any error fails this commit, and the next boundary tries again.
     fn capture(&mut self) -> Result<Capture<Self::State>>;
 
-    /// Takes the job to a stored generation, of which every byte has been verified. Check what
+    /// Takes the job to a stored generation, of which it gets only verified bytes. Check what
     /// needs checking first and change the job last: after an error the root is as it was.
     ///
     /// # Errors

@@ -24,7 +24,7 @@ pub use adapter::{Adapter, Capture, Handover};
 pub use artifact::Artifact;
 pub use config::Config;
 pub use config::deadline::Deadline;
-pub use config::options::{Interval, OnCommitError, Resume, SnapshotMode};
+pub use config::options::{Interval, OnCommitError, Resume, SnapshotMode, Verify};
 pub(crate) use damage::name_steps;
 pub use extension::Checkpoint;
 pub use handle::CheckpointHandle;

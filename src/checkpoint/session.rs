@@ -21,7 +21,7 @@ use super::resume::restore::{Restorer, Resumed};
 use crate::events::Event;
 use crate::looper::{Boundary, End, Outcome, Plan, StopReason};
 use crate::mirror::Mirror;
-use crate::store::{Changes, Workspace};
+use crate::store::{Changes, LateCheck, Workspace};
 use crate::workers::Phase;
 use crate::{Error, Result, events};
 
@@ -44,6 +44,8 @@ pub(super) struct Session {
     unheard: Option<Result<()>>,
     /// Why the last commit failed, if it did. The next boundary then has to try again.
     failure: Option<Error>,
+    /// The check of the resumed artifacts, if that was put off, until the first step begins.
+    late: Option<Arc<LateCheck>>,
     /// Whether the mirror has been waited for, and reported if it was behind.
     mirror_settled: bool,
 }
@@ -76,6 +78,7 @@ impl Session {
             writer,
             cursor,
             changed,
+            late,
         } = restorer.resume(leased, attempt, adapter)?;
 
         let workspace = writer.workspace().clone();
@@ -119,6 +122,7 @@ impl Session {
             cursor,
             unheard: None,
             failure: None,
+            late,
             mirror_settled: false,
         })
     }
@@ -127,7 +131,12 @@ impl Session {
         self.cursor
     }
 
-    pub(super) fn step_begins(&self) {
+    pub(super) fn step_begins(&mut self) {
+        // Only now, so that what the job has read while it was restored is not read again.
+        if let Some(late) = self.late.take() {
+            let health = self.committer.root().health.clone();
+            late.start(move |digest| health.note_damage(digest));
+        }
         self.reporter.watch.step_began(self.cursor);
         self.mirroring.step_begins(self.cursor);
     }

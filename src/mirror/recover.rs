@@ -3,19 +3,23 @@
 //! Resuming from the mirror and healing from it are one thing: an object that is missing or
 //! damaged is fetched, and the generation is verified again.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::choices::Choices;
+use super::connection::Store;
 use super::head::Head;
+use super::keys::Row;
 use super::remote::Mirror;
 use super::transfer;
 use crate::events::Event;
 use crate::store::{
-    Accept, Allocate, Digest, Label, LeasedRoot, Listed, Loaded, Manifest, Root, Verified,
-    Verifier, load_into, split_damage,
+    Accept, Digest, Fetch, Journal, Label, Lazily, LeasedRoot, Listed, Loaded, Manifest, Root,
+    Verified, Verifier, Wishes, Workspace, load_for_run, split_damage,
 };
-use crate::{Damage, Result};
+use crate::{Damage, Error, Result};
 
 /// A leased root that has no writer yet, and its mirror if it has one.
 pub(crate) struct Recovery<'a> {
@@ -101,9 +105,33 @@ impl<'a> Recovery<'a> {
         &mut self,
         listed: Listed,
         accept: Accept,
-        allocate: Option<Allocate>,
+        mut wishes: Wishes,
     ) -> Result<Result<Loaded, Vec<Damage>>> {
-        self.heal(|verifier| load_into(verifier, listed, accept, allocate))
+        // The root must not give up generations of its own for one that may yet prove damaged.
+        let own = &self.leased.found.generations;
+        (wishes.lazily).take_if(|_| !own.is_empty() && !own.contains(&listed));
+        self.heal(|verifier| load_for_run(verifier, listed, accept, wishes))
+    }
+
+    /// What a check of the artifacts after the resume needs, with the mirror as it was last read.
+    pub(crate) fn lazily(&self, journal: Arc<Journal>) -> Lazily {
+        let rows = self
+            .mirror()
+            .into_iter()
+            .flat_map(|mirror| mirror.table.values());
+        let rows: BTreeMap<_, _> = (rows.filter(|row| !row.lost))
+            .map(|row| (row.key.digest, *row))
+            .collect();
+        let fetchable = Arc::new(rows.keys().copied().collect());
+        let workspace = self.leased.workspace().clone();
+        let fetch = self
+            .mirror()
+            .map(|mirror| fetcher(mirror.store.clone(), rows, workspace));
+        Lazily {
+            journal,
+            fetchable,
+            fetch,
+        }
     }
 
     fn heal<T>(
@@ -167,7 +195,7 @@ impl<'a> Recovery<'a> {
             .filter(|d| self.tried.insert(*d));
         let rows = untried.filter_map(|digest| mirror.table.get(&digest));
         let mut rows: Vec<_> = rows.copied().collect();
-        let lost = transfer::download(&mirror.store, self.leased.workspace(), &rows)?;
+        let lost = transfer::download(&mirror.store, self.leased.workspace(), &rows, &|| Ok(()))?;
         if !lost.is_empty() {
             mirror.check_reservation()?;
         }
@@ -200,4 +228,20 @@ impl<'a> Recovery<'a> {
             choices.settle(&mut mirror.head, chosen);
         }
     }
+}
+
+fn fetcher(store: Store, rows: BTreeMap<Digest, Row>, into: Arc<Workspace>) -> Fetch {
+    Arc::new(move |objects, cancelled| {
+        let (mut store, flag) = (store.clone(), cancelled.clone());
+        store.patience.end_when(move || flag.load(Ordering::SeqCst));
+        let abort = || match cancelled.load(Ordering::SeqCst) {
+            true => Err(Error::aborted("fetch from the mirror")),
+            false => Ok(()),
+        };
+        let wanted = objects.iter().filter_map(|object| rows.get(&object.digest));
+        let wanted: Vec<_> = wanted.copied().collect();
+        let lost = transfer::download(&store, &into, &wanted, &abort)?;
+        let arrived = wanted.iter().map(|row| row.key.digest);
+        Ok(arrived.filter(|digest| !lost.contains(digest)).collect())
+    })
 }

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::bucket::{Condition, Part};
 use super::connection::Store;
 use super::keys::Row;
+use crate::error::AbortCheck;
 use crate::store::{Digest, Incoming, Outgoing, Root, Workspace};
 use crate::sys::sync;
 use crate::{Error, Result};
@@ -170,7 +171,12 @@ pub(super) fn upload(
 }
 
 /// Puts objects into the writer's root, and returns those of which the mirror has no whole copy.
-pub(super) fn download(store: &Store, into: &Workspace, rows: &[Row]) -> Result<BTreeSet<Digest>> {
+pub(super) fn download(
+    store: &Store,
+    into: &Workspace,
+    rows: &[Row],
+    abort: AbortCheck,
+) -> Result<BTreeSet<Digest>> {
     let jobs = pieces(store, rows).map(|piece| {
         Ok(move || {
             let (name, range) = (piece.row.key.to_string(), piece.range.clone());
@@ -185,6 +191,7 @@ pub(super) fn download(store: &Store, into: &Workspace, rows: &[Row]) -> Result<
     });
     let (mut writing, mut lost): (Option<Incoming>, _) = (None, BTreeSet::new());
     in_parallel(jobs, |(bytes, piece)| {
+        abort()?;
         (store.progress)(piece.len());
         let digest = piece.row.key.digest;
         let mut object = writing

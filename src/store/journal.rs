@@ -1,4 +1,4 @@
-//! `journal.jsonl`: recent events, for people. Recovery never reads it, so it is never synced,
+//! `journal.jsonl`: recent events, for people. No guarantee rests on it, so it is never synced,
 //! and a failure to write it fails nothing.
 
 use std::sync::{Arc, Mutex, OnceLock};
@@ -97,6 +97,16 @@ impl Journal {
             file.read_at(&mut tail, from).map(|()| tail)
         });
         Ok(read.at("read", &path)?.unwrap_or_default())
+    }
+
+    /// The newest event that `picks` is true of, if one can be read.
+    pub(crate) fn last(
+        root: &Root,
+        picks: impl FnMut(&serde_json::Value) -> bool,
+    ) -> Option<serde_json::Value> {
+        let journal = Self::tail(root, u64::MAX).ok()?;
+        let lines = journal.rsplit(|byte| *byte == b'\n');
+        (lines.filter_map(|line| serde_json::from_slice(line).ok())).find(picks)
     }
 
     /// Sends an event to `tracing`, and adds it to the journal.

@@ -46,10 +46,11 @@ pub(crate) use read::artifact_reader::{ArtifactReader, Sink, Uncommitted};
 pub(crate) use read::audit::audit;
 pub(crate) use read::classify::has_generations;
 pub(crate) use read::history::{History, Parts};
+pub(crate) use read::late_check::{Fetch, LateCheck, Lazily};
 #[cfg(test)]
 pub(crate) use read::load::load;
 pub(crate) use read::load::{
-    Accept, Allocate, Found, Loaded, load_into, load_newest, verify_newest,
+    Accept, Allocate, Found, Loaded, Wishes, load_for_run, load_newest, verify_newest,
 };
 pub(crate) use read::metadata::{Continuation, Label, outline};
 pub(crate) use read::objects::split_damage;

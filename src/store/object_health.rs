@@ -24,7 +24,7 @@ struct Findings {
 }
 
 impl ObjectHealth {
-    pub(super) fn note_damage(&self, digest: Digest) {
+    pub(crate) fn note_damage(&self, digest: Digest) {
         let mut findings = lock(&self.0);
         findings.suspects.insert(digest);
         findings.whole.remove(&digest);

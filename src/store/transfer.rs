@@ -45,7 +45,7 @@ impl<'a> Outgoing<'a> {
     }
 }
 
-/// Writes an object that is missing or damaged. It is for a root that is leased and has no writer yet.
+/// Writes an object that is missing or damaged. It is for a leased root, before its first commit.
 pub(crate) struct Incoming {
     digest: Digest,
     target: PathBuf,
@@ -76,7 +76,7 @@ impl Incoming {
         if Digest::finish(&self.hasher) != self.digest {
             return Ok(false);
         }
-        // Its name is synced when the catalog is published, before a `CURRENT` that needs it.
+        // Its name is synced when the catalog is published, or when a late check has passed.
         self.temp.seal(self.file)?;
         self.temp.move_to(&self.target).map(|()| true)
     }

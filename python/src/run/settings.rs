@@ -24,6 +24,7 @@ pub(crate) struct Settings {
 struct Keywords {
     root: PathBuf,
     resume: String,
+    verify: String,
     interval: String,
     keep_last: usize,
     keep_every: Option<usize>,
@@ -61,6 +62,7 @@ impl Keywords {
     fn parse(self) -> stepkeep::Result<Settings> {
         let mut config = Config::new(self.root)
             .resume(self.resume.parse()?)
+            .verify(self.verify.parse()?)
             .interval(self.interval.parse()?)
             .keep_last(self.keep_last)
             .background(self.background)

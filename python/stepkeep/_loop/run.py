@@ -37,6 +37,8 @@ class Run:
         identity: All that must be the same for a resume: settings, fingerprints, versions.
         adapter: Saves the job in place of `state`, `artifacts` and `track`.
         resume: `"auto"`, `"required"` or `"never"`.
+        verify: `"eager"`, or `"lazy"` to verify each stored artifact when it is read, and the rest
+            behind the first step.
         interval: A count of steps, or a time like `"10m"`. A stop and the last step always commit.
         keep_last: How many of the newest generations stay; at least 2.
         keep_every: Also commits and keeps every Nth cursor.
@@ -81,6 +83,7 @@ class Run:
         *,
         adapter: Adapter | None = None,
         resume: str = "auto",
+        verify: str = "eager",
         interval: str | int | timedelta = "step:1",
         keep_last: int = 2,
         keep_every: int | None = None,
@@ -109,6 +112,7 @@ class Run:
         checked = settings(
             root,
             resume=resume,
+            verify=verify,
             interval=interval,
             keep_last=keep_last,
             keep_every=keep_every,

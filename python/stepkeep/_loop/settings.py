@@ -30,7 +30,7 @@ def _mirror(mirror: Any) -> str | None:
 def settings(root: str, **keywords: Any) -> _native.Settings:
     if Path(root).absolute() == keeps_every_step.get():
         keywords["keep_every"] = 1
-    for name in ("resume", "snapshot", "device_check", "on_commit_error"):
+    for name in ("resume", "verify", "snapshot", "device_check", "on_commit_error"):
         of_type(name, keywords[name], str)
     for name in ("background", "check_finite", "watch"):
         of_type(name, keywords[name], bool)

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use self::budget::Budget;
 use self::deadline::Deadline;
-use self::options::{Interval, OnCommitError, Resume, SnapshotMode};
+use self::options::{Interval, OnCommitError, Resume, SnapshotMode, Verify};
 use super::identity::differences::check_pattern;
 use super::ranks::group::Group;
 use crate::devices::{DeviceCheck, Topology};
@@ -29,6 +29,7 @@ use crate::{Error, Result, root_path};
 pub struct Config {
     root: UserPath,
     pub(crate) resume: Resume,
+    pub(crate) verify: Verify,
     pub(crate) interval: Interval,
     pub(crate) retention: Retention,
     pub(crate) background: bool,
@@ -87,6 +88,7 @@ impl Config {
         Self {
             root: root_path::parse(&root.into()),
             resume: Resume::default(),
+            verify: Verify::default(),
             interval: Interval::default(),
             retention: Retention::default(),
             background: true,
@@ -128,6 +130,12 @@ impl Config {
     /// Whether to resume. The default is [`Resume::Auto`].
     pub fn resume(mut self, resume: Resume) -> Self {
         self.resume = resume;
+        self
+    }
+
+    /// When a resume verifies the artifacts. The default is [`Verify::Eager`].
+    pub fn verify(mut self, when: Verify) -> Self {
+        self.verify = when;
         self
     }
 

@@ -73,6 +73,32 @@ impl FromStr for OnCommitError {
     }
 }
 
+/// When a resume verifies the artifacts. The state is always verified before the job sees it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Verify {
+    /// Before the job is restored. Damage makes the run fall back to an older generation.
+    #[default]
+    Eager,
+    /// Each when it is read, and the rest behind the first step. The first commit waits for that.
+    /// Damage that no mirror can mend ends the run, and the next start then verifies eagerly.
+    Lazy,
+}
+
+impl FromStr for Verify {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        match &*text.trim().to_lowercase() {
+            "eager" => Ok(Self::Eager),
+            "lazy" => Ok(Self::Lazy),
+            _ => Err(Error::invalid(format!(
+                "{text:?} is not a time to verify; use `eager` or `lazy`"
+            ))),
+        }
+    }
+}
+
 /// How a background commit takes the large values of the state. Artifacts are always copied.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -138,8 +138,5 @@ fn take_lease(
 
 /// How many steps the journal last saw in this mirror.
 fn last_mirrored(root: &Root, address: &str) -> Option<u64> {
-    let journal = Journal::tail(root, u64::MAX).ok()?;
-    let lines = journal.rsplit(|byte| *byte == b'\n');
-    let mut events = lines.filter_map(|line| serde_json::from_slice(line).ok());
-    events.find(|event: &serde_json::Value| event["mirror"] == address)?["mirrored"].as_u64()
+    Journal::last(root, |event| event["mirror"] == address)?["mirrored"].as_u64()
 }

@@ -1,5 +1,7 @@
 //! The start of an attempt: select, decode, restore, and only then change the root.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 
 use super::open::nothing_to_resume;
@@ -17,7 +19,9 @@ use crate::checkpoint::stored::Artifacts;
 use crate::events::Event;
 use crate::looper::Plan;
 use crate::mirror::{Mirror, Recovery};
-use crate::store::{Current, LeasedRoot, Loaded, Root, RunSettings, Strangers, Verified, Writer};
+use crate::store::{
+    Current, LateCheck, LeasedRoot, Loaded, Root, RunSettings, Strangers, Verified, Writer,
+};
 use crate::{Difference, Error, Result, events, state};
 
 /// A run that is ready for its next step.
@@ -26,6 +30,7 @@ pub(crate) struct Resumed {
     pub(crate) cursor: usize,
     /// What `allow_changes` let pass.
     pub(crate) changed: Vec<Difference>,
+    pub(crate) late: Option<Arc<LateCheck>>,
 }
 
 /// The parts of an open checkpoint that a resume works with.
@@ -76,6 +81,7 @@ impl Restorer<'_> {
                 writer: self.begin(leased, listing, None, run).map_err(rejected)?,
                 cursor: 0,
                 changed: Vec::new(),
+                late: None,
             });
         };
 
@@ -84,6 +90,7 @@ impl Restorer<'_> {
             retention.surplus_of(&leased.found),
         );
         let (cursor, table) = (head.listed.cursor, head.table.clone());
+        let late = head.late_check().cloned();
         report_fallback(passed_over, cursor, plan, |event| journal.record(&event));
         journal.record(&topology_event(cursor, &accepted, self.config));
         journal.record(&restore_event(cursor, &accepted.changed));
@@ -108,6 +115,7 @@ impl Restorer<'_> {
             writer,
             cursor: cursor as usize,
             changed: accepted.changed,
+            late,
         })
     }
 
@@ -158,6 +166,9 @@ impl Restorer<'_> {
     ) -> Result<()> {
         let state = state::from_value(job::take_state(root, &mut loaded)?)?;
         let table = loaded.generation.table.clone();
+        if let Some(late) = loaded.generation.late_check() {
+            self.reporter.progress.reader.work_with(late);
+        }
         adapter.restore(state, Artifacts::new(&self.reporter.progress.reader, table))
     }
 

@@ -2,14 +2,17 @@
 //!
 //! It is one algorithm. A run alone is a group of one, and a missing mirror is an empty one.
 
+use std::sync::Arc;
+
+use crate::checkpoint::config::options::Verify;
 use crate::checkpoint::identity::compatibility::{Accepted, Compatibility};
 use crate::checkpoint::identity::job::allocate_parts;
 use crate::checkpoint::ranks::candidates::Candidates;
 use crate::checkpoint::ranks::collective::Collective;
 use crate::mirror::{Choices, Recovery};
 use crate::store::{
-    Allocate, Continuation, Current, Journal, Loaded, Manifest, PassedOver, first_whole,
-    split_damage,
+    Allocate, Continuation, Current, Journal, LateCheck, Loaded, Manifest, PassedOver, Wishes,
+    first_whole, split_damage,
 };
 use crate::{Result, events};
 
@@ -27,7 +30,7 @@ pub(super) fn select(
     mut recovery: Recovery,
     collective: &mut Collective,
     compatibility: &mut Compatibility,
-    journal: &Journal,
+    journal: &Arc<Journal>,
 ) -> Result<Selection> {
     let (root, place) = (compatibility.root, recovery.place());
     // On every rank first: another job must not even hold the mirror up.
@@ -43,13 +46,19 @@ pub(super) fn select(
     let allocate = compatibility.config.allocator.clone().map(|allocator| {
         move |continuation: &Continuation| allocate_parts(continuation, &*allocator.0)
     });
+    let is_lazy = compatibility.config.verify == Verify::Lazy && !LateCheck::has_failed_in(root);
+    let lazily = is_lazy.then(|| recovery.lazily(journal.clone()));
+    let wishes = Wishes {
+        allocate: allocate.as_ref().map(|allocate| allocate as Allocate),
+        lazily: lazily.as_ref(),
+    };
     let mut accepted = None;
     let (loaded, mut passed_over) = first_whole(&candidates.common, |listed| {
         let accept = &mut |manifest: &Manifest, job: &[u8]| {
             accepted = Some(compatibility.accept(&root.path, manifest, job)?);
             Ok(())
         };
-        let own = recovery.load(listed, accept, allocate.as_ref().map(|f| f as Allocate));
+        let own = recovery.load(listed, accept, wishes);
         let place = format!("verifying {}", listed.cursor);
         let (own, all) = collective.report(&place, own, Result::is_ok)?;
         // Another rank's damage is for that rank to report.

@@ -4,13 +4,14 @@
 use std::collections::HashMap;
 use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use bytes::Bytes;
 use tempfile::TempDir;
 
+use super::late_check::LateCheck;
 use super::locator::Locator;
-use super::objects::Fsync;
+use super::objects::{Fsync, split_damage};
 use super::scratch::Strangers;
 use super::{objects, scratch};
 use crate::error::IoContext;
@@ -34,6 +35,8 @@ pub(crate) struct ArtifactReader {
     token: Option<String>,
     copies: Mutex<Copies>,
     locator: Locator,
+    /// The check of the resumed artifacts, if that was put off.
+    late: OnceLock<Weak<LateCheck>>,
 }
 
 /// Artifacts that were copied out, because they are packed or not yet committed.
@@ -82,6 +85,7 @@ impl ArtifactReader {
             token: None,
             copies: Mutex::default(),
             locator: Locator::default(),
+            late: OnceLock::new(),
         }
     }
 
@@ -91,6 +95,11 @@ impl ArtifactReader {
         let mut reader = Self::new(&workspace.root);
         (reader.token, reader.root.disk) = (Some(workspace.token.clone()), disk);
         reader
+    }
+
+    /// Tells `check` what reads have verified, and has it fetch what they miss.
+    pub(crate) fn work_with(&self, check: &Arc<LateCheck>) {
+        self.late.get_or_init(|| Arc::downgrade(check));
     }
 
     /// The caller's own folder in scratch space.
@@ -327,10 +336,21 @@ impl ArtifactReader {
         mut at: Location,
         mut read: impl FnMut(Location) -> Result<T>,
     ) -> Result<T> {
+        let late = self.late.get().and_then(Weak::upgrade);
         loop {
-            match read(at) {
-                Err(Error::Corrupt { .. }) => {}
-                other => return other,
+            let damage = match (split_damage(read(at))?, &late) {
+                (Ok(content), Some(late)) if at.is_whole() => {
+                    late.note_hashed(at.object);
+                    return Ok(content);
+                }
+                (Ok(content), _) => return Ok(content),
+                (Err(damage), _) => damage,
+            };
+            if let Some(late) = &late
+                && late.heal(at.object, damage)?
+            {
+                self.root.health.forget(at.object.digest);
+                continue;
             }
             let found = self.locator.locate(&self.root, at).unwrap_or(Some(at));
             if found == Some(at) {

@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use super::classify::inspect;
+use super::late_check::Lazily;
 use super::metadata::{Continuation, Label, MetadataReader};
 use super::objects;
 use super::objects::{Fsync, split_damage};
@@ -31,20 +32,27 @@ pub(crate) type Accept<'a> = &'a mut dyn FnMut(&Manifest, &[u8]) -> Result<()>;
 /// Gives the memory for each large part of a continuation, or for none.
 pub(crate) type Allocate<'a> = &'a dyn Fn(&Continuation) -> Result<Vec<Buffer>>;
 
-/// Loads a generation that `accept` lets pass. Its state is verified as it is read.
-pub(crate) fn load(verifier: &mut Verifier, listed: Listed, accept: Accept) -> Result<Loaded> {
-    load_into(verifier, listed, accept, None)
+/// How a run wants its generation loaded.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Wishes<'a> {
+    pub(crate) allocate: Option<Allocate<'a>>,
+    pub(crate) lazily: Option<&'a Lazily>,
 }
 
-/// Like [`load`], into the memory that `allocate` gives.
-pub(crate) fn load_into(
+/// Loads a generation that `accept` lets pass. Its state is verified as it is read.
+pub(crate) fn load(verifier: &mut Verifier, listed: Listed, accept: Accept) -> Result<Loaded> {
+    load_for_run(verifier, listed, accept, Wishes::default())
+}
+
+/// Like [`load`], in the way that a run asks for.
+pub(crate) fn load_for_run(
     verifier: &mut Verifier,
     listed: Listed,
     accept: Accept,
-    allocate: Option<Allocate>,
+    Wishes { allocate, lazily }: Wishes,
 ) -> Result<Loaded> {
     let MetadataReader { root, fsync } = verifier.metadata;
-    load_with(verifier, listed, accept, |continuation| {
+    load_with(verifier, listed, accept, lazily, |continuation| {
         // Only the files' real lengths vouch for those that the continuation claims.
         let is_there = |part: &ObjectRef| objects::check_present(root, *part).is_ok();
         let allocate = allocate.filter(|_| continuation.parts.iter().all(is_there));
@@ -68,7 +76,7 @@ pub(super) fn load_keeping<P: Send>(
     keep: impl Fn(ObjectRef) -> Result<P> + Sync,
 ) -> Result<Loaded<P>> {
     let keep = |_, part| keep(part);
-    load_with(verifier, listed, &mut |_, _| Ok(()), |_| Ok(keep))
+    load_with(verifier, listed, &mut |_, _| Ok(()), None, |_| Ok(keep))
 }
 
 /// `prepare` returns the function that verifies the part at a position.
@@ -76,12 +84,13 @@ fn load_with<P: Send, F: Fn(usize, ObjectRef) -> Result<P> + Sync>(
     verifier: &mut Verifier,
     listed: Listed,
     accept: Accept,
+    lazily: Option<&Lazily>,
     prepare: impl FnOnce(&Continuation) -> Result<F>,
 ) -> Result<Loaded<P>> {
     let Label { manifest, job } = verifier.metadata.label(listed)?;
     accept(&manifest, &job)?;
     let (generation, continuation) = verifier.metadata.expand(listed, manifest)?;
-    let (generation, parts) = verifier.verify_with(generation, prepare(&continuation)?)?;
+    let (generation, parts) = verifier.verify_with(generation, lazily, prepare(&continuation)?)?;
     Ok(Loaded {
         generation,
         job,

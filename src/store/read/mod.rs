@@ -4,6 +4,7 @@ pub(super) mod artifact_reader;
 pub(super) mod audit;
 pub(super) mod classify;
 pub(super) mod history;
+pub(super) mod late_check;
 pub(super) mod load;
 pub(super) mod locator;
 pub(super) mod metadata;

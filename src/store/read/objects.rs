@@ -17,7 +17,7 @@ use crate::{Damage, Error, Result};
 /// A caller that is on no pool gets a thread for each so many bytes, up to one for each core.
 const BYTES_PER_THREAD: u64 = 8 << 20;
 
-const MISSING: &str = "is missing";
+pub(super) const MISSING: &str = "is missing";
 pub(crate) const WRONG_DIGEST: &str = "does not match its digest";
 
 /// Whether a read also makes the object durable. A writer that resumes needs that: a root that

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::ops::Deref;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::late_check::{LateCheck, Lazily};
 use super::metadata::{MetadataReader, in_role};
 use super::objects;
 use super::objects::{Fsync, split_damage};
@@ -14,15 +16,26 @@ use crate::store::root::Root;
 use crate::sys::pool::Pool;
 use crate::{Damage, Result};
 
-/// A generation of which every byte was verified. Only a [`Verifier`] makes one.
+/// A generation of which every byte was verified, or will be before a commit builds on it. Only a
+/// [`Verifier`] makes one.
 #[derive(Clone)]
-pub(crate) struct Verified(Generation);
+pub(crate) struct Verified {
+    generation: Generation,
+    late: Option<Arc<LateCheck>>,
+}
+
+impl Verified {
+    /// The check of the artifacts, if that was put off.
+    pub(crate) fn late_check(&self) -> Option<&Arc<LateCheck>> {
+        self.late.as_ref()
+    }
+}
 
 impl Deref for Verified {
     type Target = Generation;
 
     fn deref(&self) -> &Generation {
-        &self.0
+        &self.generation
     }
 }
 
@@ -53,7 +66,7 @@ impl<'a> Verifier<'a> {
         let metadata @ MetadataReader { root, fsync } = self.metadata;
         let (generation, _) = metadata.expand(listed, metadata.label(listed)?.manifest)?;
         let verify = |_, part| objects::verify(root, part, fsync);
-        Ok(self.verify_with(generation, verify)?.0)
+        Ok(self.verify_with(generation, None, verify)?.0)
     }
 
     /// Verifies the artifacts, and leaves each large part of the continuation, with its position,
@@ -61,6 +74,7 @@ impl<'a> Verifier<'a> {
     pub(super) fn verify_with<T: Send>(
         &mut self,
         generation: Generation,
+        lazily: Option<&Lazily>,
         check_part: impl Fn(usize, ObjectRef) -> Result<T> + Sync,
     ) -> Result<(Verified, Vec<T>)> {
         let (mut parts, mut damage) = (Vec::new(), Vec::new());
@@ -72,13 +86,33 @@ impl<'a> Verifier<'a> {
             }
         }
         let artifacts = generation.table.values().map(|entry| entry.at.object);
-        let damaged = self.find_damaged(&artifacts.collect(), &|_, _| ())?;
+        let mut artifacts: BTreeSet<_> = artifacts.collect();
+        let late = lazily.map(|lazily| self.put_off(&generation, &mut artifacts, lazily));
+        let damaged = self.find_damaged(&artifacts, &|_, _| ())?;
         damage.extend(damaged.into_values().flatten());
         if !damage.is_empty() {
             name_artifacts(&mut damage, &generation.table);
             return Err(self.metadata.root.corrupt(damage));
         }
-        Ok((Verified(generation), parts))
+        Ok((Verified { generation, late }, parts))
+    }
+
+    /// Takes from `objects` those that can wait. One that is plainly lost is found now, while the
+    /// run can still fall back.
+    fn put_off(
+        &self,
+        generation: &Generation,
+        objects: &mut BTreeSet<ObjectRef>,
+        lazily: &Lazily,
+    ) -> Arc<LateCheck> {
+        let (root, all) = (self.metadata.root, Vec::from_iter(objects.iter().copied()));
+        let can_wait = self.hashers.map(&all, |object| {
+            lazily.fetchable.contains(&object.digest)
+                || objects::check_present(root, *object).is_ok()
+        });
+        let waiting = all.into_iter().zip(can_wait).filter(|(_, can)| *can);
+        let waiting = waiting.filter_map(|(object, _)| objects.take(&object));
+        Arc::new(LateCheck::new(root, generation, waiting, lazily.clone()))
     }
 
     /// Hashes the objects that are not known to be whole, and returns the damaged ones.

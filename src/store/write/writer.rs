@@ -20,6 +20,7 @@ use crate::store::format::{index, manifest};
 use crate::store::gc::catalog::{Catalog, Pinned};
 use crate::store::gc::retention::Retention;
 use crate::store::lease::workspace::Workspace;
+use crate::store::read::late_check::LateCheck;
 use crate::store::read::locator::Locator;
 use crate::store::read::verify::Verified;
 use crate::store::root::Root;
@@ -28,6 +29,8 @@ use crate::{Error, Result};
 
 /// The one writer of a root. It may move between threads.
 pub(crate) struct Writer {
+    /// The check of the resumed artifacts, if that was put off and has not passed yet.
+    late: Option<Arc<LateCheck>>,
     // Before the lease, so that unlinking has ended when the workspace is removed.
     catalog: Catalog,
     run: RunSettings,
@@ -71,12 +74,14 @@ impl Writer {
         head: Option<Verified>,
         run: RunSettings,
     ) -> Result<Self> {
+        let late = head.as_ref().and_then(Verified::late_check).cloned();
         let head = head.as_deref().cloned();
         let orders = head.iter().flat_map(|head| head.table.values());
         let last_order = orders.map(|entry| entry.order).max();
         Ok(Self {
             object_writer: ObjectWriter::new(leased.root.host.cores())?,
             catalog: Catalog::count(&leased.root, listing, head.as_ref()).publish(&leased)?,
+            late,
             run,
             job_object: None,
             next_order: last_order.map_or(0, |last| last.saturating_add(1)),
@@ -93,6 +98,7 @@ impl Writer {
     pub(crate) fn commit(&mut self, draft: &Draft) -> Result<Receipt> {
         self.check(draft)?;
         self.guarded(|writer| {
+            writer.await_late_check()?;
             writer.find_lost(draft.check_carried)?;
             let (head, edit, files) = writer.write_objects(draft)?;
             draft.confirm()?;
@@ -287,6 +293,7 @@ impl Writer {
     /// that is missing or cut.
     pub(crate) fn check_head(&mut self, list_all: bool) -> Result<()> {
         self.guarded(|writer| {
+            writer.await_late_check()?;
             writer.find_lost(list_all)?;
             let Some(head) = &writer.head else {
                 return Ok(());
@@ -295,7 +302,21 @@ impl Writer {
         })
     }
 
+    fn await_late_check(&mut self) -> Result<()> {
+        if let Some(late) = &self.late {
+            late.finish()?;
+            // For the names of what it has fetched.
+            self.leased.sync_objects()?;
+            self.late = None;
+        }
+        Ok(())
+    }
+
     fn find_lost(&mut self, list_all: bool) -> Result<()> {
+        if self.late.is_some() {
+            // What is missing may yet be fetched.
+            return Ok(());
+        }
         let (root, refcounts) = (&self.leased.root, &mut self.catalog.refcounts);
         if list_all {
             self.lost.find_missing(root, refcounts)?;
@@ -361,6 +382,12 @@ impl Writer {
     fn guarded<T>(&mut self, work: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         let outcome = work(self);
         self.leased.explain(outcome)
+    }
+}
+
+impl Drop for Writer {
+    fn drop(&mut self) {
+        self.late.iter().for_each(|late| late.cancel());
     }
 }
 
