@@ -39,7 +39,8 @@ class Run:
         resume: `"auto"`, `"required"` or `"never"`.
         verify: `"eager"`, or `"lazy"` to verify each stored artifact when it is read, and the rest
             behind the first step.
-        interval: A count of steps, or a time like `"10m"`. A stop and the last step always commit.
+        interval: A count of steps, a time like `"10m"`, or `"overhead:1%"` to commit as often as
+            that share of the time allows. A stop and the last step always commit.
         keep_last: How many of the newest generations stay; at least 2.
         keep_every: Also commits and keeps every Nth cursor.
         background: Whether the loop goes on as soon as a commit's data is copied.

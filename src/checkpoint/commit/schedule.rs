@@ -21,6 +21,13 @@ pub(crate) struct Schedule {
     commits: Recent,
     /// Those times, divided by the steps that each commit covered.
     commits_per_step: Recent,
+    /// How long each boundary that committed held the loop up, and all of them together.
+    blocks: Recent,
+    blocked: Duration,
+    /// When the boundary that is being crossed began, if it commits.
+    committing_since: Option<Duration>,
+    /// Whether a commit has begun and is not durable yet.
+    is_in_flight: bool,
     /// How many steps have ended since the last commit began, and how many that one covered.
     uncommitted: u32,
     covered: u32,
@@ -38,6 +45,10 @@ impl Schedule {
             steps: Recent::default(),
             commits: Recent::default(),
             commits_per_step: Recent::default(),
+            blocks: Recent::default(),
+            blocked: Duration::ZERO,
+            committing_since: None,
+            is_in_flight: false,
             uncommitted: 0,
             covered: 1,
             unreported: Vec::new(),
@@ -50,6 +61,10 @@ impl Schedule {
 
     pub(crate) fn step_began(&mut self, now: Duration) {
         self.step_began = now;
+        if let Some(began) = self.committing_since.take() {
+            self.blocks.add(now.saturating_sub(began));
+            self.blocked += now.saturating_sub(began);
+        }
     }
 
     pub(crate) fn step_ended(&mut self, now: Duration) {
@@ -64,24 +79,37 @@ impl Schedule {
 
     /// Notes a capture, and returns the times of the latest steps that it covers.
     pub(crate) fn commit_began(&mut self, now: Duration) -> Vec<f64> {
-        self.last_commit = Some(now);
+        (self.last_commit, self.committing_since) = (Some(now), Some(now));
+        self.is_in_flight = true;
         self.covered = std::mem::take(&mut self.uncommitted).max(1);
         let mut times = std::mem::take(&mut self.unreported);
         times.split_off(times.len().saturating_sub(STEPS_LISTED))
     }
 
     pub(crate) fn commit_took(&mut self, time: Duration) {
+        self.is_in_flight = false;
         self.commits.add(time);
         self.commits_per_step.add(time / self.covered);
     }
 
     pub(crate) fn is_due(&self, config: &Config, cursor: usize, now: Duration) -> bool {
         let since = now.saturating_sub(self.last_commit.unwrap_or(self.started));
-        config.interval.is_due(cursor, since)
+        config.interval.is_due(cursor, since, self.overhead_with_a_commit(now))
             || config.retention.keeps_forever(cursor as u64)
             // A deadline cannot allow for a commit before one has been timed.
             || (self.deadline.is_some() && self.last_commit.is_none())
             || self.backlog_may_not_fit(now)
+    }
+
+    /// The share of its time that the loop will have waited for commits, if it commits now. A
+    /// commit behind one that is in flight would wait for nobody knows how long.
+    fn overhead_with_a_commit(&self, now: Duration) -> f64 {
+        let next = self.blocks.longest();
+        match (self.is_in_flight, self.blocked + next) {
+            (true, _) => 1.0,
+            (false, Duration::ZERO) => 0.0,
+            (false, blocked) => blocked.div_duration_f64(now.saturating_sub(self.started) + next),
+        }
     }
 
     /// Artifacts and deferred work pile up between commits. At worst all of a commit's time grows

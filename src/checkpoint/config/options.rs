@@ -126,8 +126,8 @@ impl FromStr for SnapshotMode {
 }
 
 /// How often to commit: every N steps (`"N"`, `"step:N"` or `"layer:N"`), or after a
-/// [duration](parse_duration) (`"10m"`, `"time:10m"` or `"04:00:00"`). The last step and a stop
-/// always commit. The default is every step.
+/// [duration](parse_duration) (`"10m"`, `"time:10m"` or `"04:00:00"`), or as often as a
+/// share of the time allows (`"overhead:1%"`). The last step and a stop always commit. The default is every step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Interval(Every);
 
@@ -135,6 +135,8 @@ pub struct Interval(Every);
 enum Every {
     Steps(NonZeroUsize),
     Time(Duration),
+    /// In millionths.
+    Overhead(u32),
 }
 
 impl Interval {
@@ -153,10 +155,27 @@ impl Interval {
         Self(Every::Time(time))
     }
 
-    pub(crate) fn is_due(&self, cursor: usize, since_commit: Duration) -> bool {
+    /// Commits as often as keeps the time that the loop waits for commits below this percentage of
+    /// all its time. The first boundary of each attempt commits, to measure that wait.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Invalid`] unless `percent` is at least 0.0001 and below 100.
+    pub fn overhead(percent: f64) -> Result<Self> {
+        match (1e-4..100.0).contains(&percent) {
+            true => Ok(Self(Every::Overhead((percent * 1e4).round() as u32))),
+            false => Err(Error::invalid(format!(
+                "an overhead of {percent}% is not between 0.0001% and 100%"
+            ))),
+        }
+    }
+
+    /// `overhead` is the share of its time that the loop will have waited, if it commits now.
+    pub(crate) fn is_due(&self, cursor: usize, since_commit: Duration, overhead: f64) -> bool {
         match self.0 {
             Every::Steps(steps) => cursor.is_multiple_of(steps.get()),
             Every::Time(time) => since_commit >= time,
+            Every::Overhead(millionths) => overhead <= f64::from(millionths) / 1e6,
         }
     }
 }
@@ -174,13 +193,15 @@ impl FromStr for Interval {
         let refuse = |why: &str| {
             Error::invalid(format!(
                 "{text:?} is not an interval{why}; use `N`, `step:N` or `layer:N`, with N at least \
-                 1, or a time like `time:90s`, `time:10m` or `04:00:00`"
+                 1, a time like `time:90s`, `time:10m` or `04:00:00`, or a percentage like \
+                 `overhead:1%`"
             ))
         };
         let lower = text.trim().to_lowercase();
         let (unit, amount) = match lower.split_once(':') {
             Some((unit, amount)) if unit.starts_with(char::is_alphabetic) => (unit.trim(), amount),
             _ if lower.parse::<usize>().is_ok() => ("step", &*lower),
+            _ if lower.ends_with('%') => ("overhead", &*lower),
             _ => ("time", &*lower),
         };
         let every = match unit {
@@ -188,6 +209,9 @@ impl FromStr for Interval {
             "time" => (parse_duration(amount).ok())
                 .filter(|time| !time.is_zero())
                 .map(Every::Time),
+            "overhead" => (amount.strip_suffix('%'))
+                .and_then(|percent| Self::overhead(percent.trim().parse().ok()?).ok())
+                .map(|interval| interval.0),
             _ => None,
         };
         every.map(Self).ok_or_else(|| match ambiguity(amount) {
@@ -202,6 +226,7 @@ impl fmt::Display for Interval {
         match self.0 {
             Every::Steps(steps) => write!(f, "step:{steps}"),
             Every::Time(time) => write!(f, "time:{}", humantime::format_duration(time)),
+            Every::Overhead(millionths) => write!(f, "overhead:{}%", f64::from(millionths) / 1e4),
         }
     }
 }
