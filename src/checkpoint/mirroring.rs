@@ -14,12 +14,16 @@ use crate::{Error, Result, events};
 
 /// How long one wait lasts, so that an abort and the other ranks are heard in between.
 const SLICE: Duration = Duration::from_millis(100);
+/// With no limit from the caller, a wait ends once nothing has arrived for this long.
+const STALLED_AFTER: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 pub(super) struct Mirroring {
     uploader: Option<Uploader>,
     retention: Retention,
     abort: Option<Arc<AtomicBool>>,
+    /// The longest that a stop and the last step wait, if the caller set that.
+    most_wait: Option<Duration>,
     /// The cursor that this attempt started from.
     resumed: u64,
     /// Whether the mirror still lists what a rewind has taken back.
@@ -77,6 +81,7 @@ impl Mirroring {
             uploader: Some(uploader),
             retention,
             abort: config.abort.clone(),
+            most_wait: config.mirror_wait,
             resumed,
             missed_a_rewind,
         };
@@ -143,10 +148,9 @@ impl Mirroring {
 
     /// The time to allow for the last upload, which may have to wait for the one before.
     pub(super) fn time_needed(&self) -> Duration {
-        2 * self
-            .uploader
-            .as_ref()
-            .map_or(Duration::ZERO, Uploader::pace)
+        let one = self.uploader.as_ref().map(Uploader::upload_time);
+        let both = one.unwrap_or_default().saturating_mul(2);
+        self.most_wait.map_or(both, |most| both.min(most))
     }
 
     /// Adds to an event how far the mirror is.
@@ -167,7 +171,10 @@ impl Mirroring {
             Some(uploader) => uploader.wait(left.min(SLICE))?,
             None => true,
         };
-        let late = left.is_zero();
+        let has_stalled = |uploader: &Uploader| uploader.stalled_for() >= STALLED_AFTER;
+        let gives_up =
+            !caught_up && self.most_wait.is_none() && self.uploader.iter().any(has_stalled);
+        let late = left.is_zero() || gives_up;
         Ok(Waited { caught_up, late })
     }
 

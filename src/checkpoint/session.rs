@@ -149,7 +149,7 @@ impl Session {
         self.poll_commit(false);
         // If Slurm does not answer, the limit that it last gave holds.
         let _ = self.limit.follow(&*self.committer.root().host);
-        let uploads = self.mirroring.time_needed().min(self.config.mirror_wait);
+        let uploads = self.mirroring.time_needed();
         let deadline = self.limit.deadline.map(|end| end.saturating_sub(uploads));
         self.schedule.move_deadline(deadline);
         let (cursor, background) = (self.cursor + 1, self.capturer.in_background());
@@ -375,7 +375,8 @@ impl Session {
             }
         };
         let durable = (self.tolerate(last)).and_then(|()| self.make_durable(adapter, cursor, stop));
-        let until = (self.limit).end_of_wait(self.config.mirror_wait, &*self.committer.root().host);
+        let most = self.config.mirror_wait.unwrap_or(Duration::MAX);
+        let until = (self.limit).end_of_wait(most, &*self.committer.root().host);
         let (ranks, local) = self.ranks();
         let mirrored = ranks.finish(local, durable, until)?;
         self.mirror_settled = true;

@@ -62,7 +62,8 @@ class Run:
         stall_after: Warns when the loop or a worker goes this long with no tick and no boundary.
         mirror: `"s3://bucket/prefix"`, the same with `gs` or `az`, or a folder, to keep a copy
             there and to resume and heal from it. Credentials come from the usual variables.
-        mirror_wait: How long a stop and the last step wait for it; by default 2 minutes.
+        mirror_wait: How long a stop and the last step wait for it. By default they wait until the
+            deadline, or until the upload has stood still for 2 minutes.
         mirror_patience: How long to wait out its outage at the start; by default 5 minutes.
         group: A `torch.distributed` process group, whose ranks then commit, stop and resume
             together, each in `root/rank-N`. Every rank must enter the run.

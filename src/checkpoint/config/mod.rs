@@ -51,7 +51,7 @@ pub struct Config {
     /// Or why it is no address.
     pub(crate) mirror: Option<Result<Address, String>>,
     mirror_patience: Duration,
-    pub(super) mirror_wait: Duration,
+    pub(super) mirror_wait: Option<Duration>,
     pub(crate) group: Option<Callback<dyn Group>>,
     pub(crate) connector: Connector,
     #[cfg(feature = "cuda")]
@@ -112,7 +112,7 @@ impl Config {
             allocator: None,
             mirror: None,
             mirror_patience: Patience::DEFAULT_LIMIT,
-            mirror_wait: Duration::from_secs(120),
+            mirror_wait: None,
             group: None,
             connector: Callback(Arc::new(Store::connect)),
             #[cfg(feature = "cuda")]
@@ -297,9 +297,9 @@ impl Config {
     }
 
     /// How long a stop and the last step wait for the mirror, before they warn that it is behind.
-    /// The default is 2 minutes.
+    /// By default they wait until the deadline, or until the upload has stood still for 2 minutes.
     pub fn mirror_wait(mut self, most: Duration) -> Self {
-        self.mirror_wait = most;
+        self.mirror_wait = Some(most);
         self
     }
 

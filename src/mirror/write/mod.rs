@@ -2,6 +2,7 @@
 //! adds generations (`publish`) from a thread of its own (`uploader`).
 
 mod claim;
+mod pace;
 pub(super) mod probe;
 mod publish;
 pub(super) mod uploader;

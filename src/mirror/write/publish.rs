@@ -76,6 +76,13 @@ impl Mirror {
             && new.reach().all(|object| is_there(object.digest))
     }
 
+    /// The size of the objects of this generation that the mirror lacks.
+    pub(super) fn lacking_bytes(&self, new: &Generation) -> u64 {
+        let lacks = |digest| self.table.get(&digest).is_none_or(|row| row.lost);
+        let lacking = BTreeSet::from_iter(new.reach().filter(|object| lacks(object.digest)));
+        lacking.iter().map(|object| object.len).sum()
+    }
+
     fn new_key(&self, digest: Digest) -> Key {
         Key {
             epoch: self.head.epoch,

@@ -4,6 +4,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
+use super::pace::Pace;
 use crate::events::{self, Event};
 use crate::mirror::address::Address;
 use crate::mirror::connection::Store;
@@ -42,10 +43,9 @@ struct State {
     failure: Option<String>,
     /// Whether the last upload was of the newest, so that it is the backlog's turn.
     owes_older: bool,
-    /// Whether the run waits for it to end. The newest then comes first, and no reservation holds.
-    awaited: bool,
-    /// How long the last upload of the newest took.
-    pace: Duration,
+    /// Since when the run waits for it to end. The newest then comes first, and no reservation holds.
+    awaited: Option<Instant>,
+    pace: Pace,
     /// The cursor of the last generation that could not go up because it is damaged in the root.
     damaged: Option<u64>,
     /// Whether the run may claim the mirror, and whether it has. Nothing goes up before that.
@@ -74,7 +74,7 @@ impl State {
         // Never ahead of the newest, which ranks choose together.
         let is_due = |listed: &&Listed| Some(listed.cursor) <= self.mirrored;
         let older = self.backlog.iter().find(is_due).copied().map(Work::Older);
-        match self.owes_older && !self.awaited {
+        match self.owes_older && self.awaited.is_none() {
             true => older.or(newest),
             false => newest.or(older),
         }
@@ -107,6 +107,9 @@ impl Uploader {
         shared.change(|state| {
             (state.mirrored, state.claimed) = (mirror.cursor(), mirror.reservation.is_none());
         });
+        let counted = shared.clone();
+        mirror.store.progress =
+            Arc::new(move |bytes| lock(&counted.state).pace.sent(bytes, Instant::now()));
         mirror.cursor().into_iter().for_each(&tell);
         let upload = UploadThread {
             shared: shared.clone(),
@@ -160,9 +163,18 @@ impl Uploader {
         (state.next.as_ref()).is_some_and(|(next, _)| state.damaged == Some(next.listed.cursor))
     }
 
-    /// How long the last generation took to upload.
-    pub(crate) fn pace(&self) -> Duration {
-        lock(&self.shared.state).pace
+    /// The time to allow for the upload of one generation.
+    pub(crate) fn upload_time(&self) -> Duration {
+        lock(&self.shared.state).pace.upload_time()
+    }
+
+    /// For how long a run has waited with no progress. What moves after a failure does not count,
+    /// since it may be the same bytes again and again.
+    pub(crate) fn stalled_for(&self) -> Duration {
+        let state = lock(&self.shared.state);
+        let moved = state.pace.last_moved().filter(|_| state.failure.is_none());
+        let since = state.awaited.map(|since| since.max(moved.unwrap_or(since)));
+        since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     pub(crate) fn failure(&self) -> Option<String> {
@@ -181,7 +193,10 @@ impl Uploader {
     /// For a run that is ending. Waits until nothing is left to do, and returns whether that is so.
     pub(crate) fn wait(&self, most: Duration) -> Result<bool> {
         let is_done = |state: &State| state.fenced || state.work().is_none();
-        (self.shared).change(|state| (state.may_claim, state.awaited) = (true, true));
+        self.shared.change(|state| {
+            state.may_claim = true;
+            state.awaited.get_or_insert_with(Instant::now);
+        });
         let done = is_done(&self.shared.wait(most, is_done));
         self.check().map(|()| done)
     }
@@ -216,7 +231,7 @@ impl UploadThread {
         let (mut pause, mut warned) = (tuning.first_pause, None::<Instant>);
         while let Some(work) = self.next_work() {
             let awaited = lock(&self.shared.state).awaited;
-            self.mirror.is_ending = awaited;
+            self.mirror.is_ending = awaited.is_some();
             let error = match self.carry_out(work) {
                 Ok(()) => {
                     (pause, warned) = (tuning.first_pause, None);
@@ -257,7 +272,6 @@ impl UploadThread {
             }
             Work::Newest(newest, agreed) => {
                 self.mirror.agree(agreed.clone());
-                let began = Instant::now();
                 self.add(&newest).inspect_err(|error| {
                     if matches!(error, Error::Corrupt { .. }) {
                         lock(&self.shared.state).damaged = Some(newest.listed.cursor);
@@ -270,7 +284,8 @@ impl UploadThread {
                     (state.mirrored, state.failure) = (Some(newest.listed.cursor), None);
                     // Needless if this was the one.
                     state.backlog.retain(|listed| *listed != newest.listed);
-                    (state.owes_older, state.pace) = (true, began.elapsed());
+                    state.owes_older = true;
+                    state.pace.end_newest(Instant::now());
                 });
                 (self.tell)(newest.listed.cursor);
             }
@@ -300,6 +315,8 @@ impl UploadThread {
 
     fn add(&mut self, new: &Generation) -> Result<()> {
         let (began, cursor) = (Instant::now(), new.listed.cursor);
+        let lacking = self.mirror.lacking_bytes(new);
+        lock(&self.shared.state).pace.begin(lacking, began);
         let sent = self.mirror.add(&self.root, new, &[])?;
         let event = self.event(
             "checkpoint_mirrored",
