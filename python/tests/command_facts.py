@@ -10,6 +10,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -89,6 +90,14 @@ def job(root, bits=4, stop_at=None, **keywords):
             yield run
 
 
+def wait_for_a_full_pulse(root):
+    """A run's first pulse may come before its plan and its first reading of memory."""
+    wanted = {f"status {root}: .last_seen.{f}" for f in ("step_name is str", "memory is int")}
+    deadline = time.monotonic() + 30
+    while not wanted <= set(ask(f"status {root}")) and time.monotonic() < deadline:
+        time.sleep(0.1)
+
+
 def reports(ranks):
     Path("folder").mkdir()
     with contextlib.suppress(ZeroDivisionError), stepkeep.Run("empty", 1) as run:
@@ -118,6 +127,7 @@ def reports(ranks):
         yield from ask(case.strip())
     for run in job("running"):
         if run.cursor == 1:
+            wait_for_a_full_pulse("running")
             for case in "status running", "gc running", "top running", "stop running":
                 yield from ask(case)
     for case in "run supervised --", "run supervised --stall 1h --":
