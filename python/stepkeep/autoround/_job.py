@@ -28,7 +28,8 @@ def run_job(host: SimpleNamespace, jobs: Jobs, compressor: Any) -> Any:
     groups = compressor.quant_block_list or host.get_block_names(compressor.model)
     if not (blocks := [block for group in groups for block in group]):
         return host.quantize(compressor)
-    with jobs.run(None, identity_of(host, compressor, blocks)) as run:
+    # auto-round makes new outputs for each block, and never writes into the last ones.
+    with jobs.run(None, identity_of(host, compressor, blocks), snapshot="borrow") as run:
         job = _Job(host, jobs, run, compressor, groups)
         with job.in_place():
             result = host.quantize(compressor)

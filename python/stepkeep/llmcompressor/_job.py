@@ -30,7 +30,8 @@ def run_job(
     group = None
     if dist.is_initialized():
         group = dist.new_group(backend="gloo", timeout=_RESUME_TIMEOUT)
-    with jobs.run(None, identity, group=group) as run, ExitStack() as stack:
+    # The pipeline replaces the activations in its cache, and never writes into them.
+    with jobs.run(None, identity, group=group, snapshot="borrow") as run, ExitStack() as stack:
         jobs.repeat_torch_draws(identity)
         session = host.active_session()
         initialize, progress = session.initialize, None
