@@ -13,7 +13,8 @@
 //! - **Verified.** No byte reaches the adapter before it is checked against its digest.
 //! - **Fails closed.** A damaged or mismatched root is an [`Error`], never a fresh start.
 //! - **One writer,** also where file locks do nothing.
-//! - **Pays for new bytes only.** A commit reads and writes no earlier artifact.
+//! - **Pays for new bytes only.** A commit reads and writes no earlier artifact, except to move
+//!   small ones out of a pack that is mostly dead.
 //! - **Leaves foreign files alone.**
 //!
 //! Events go to [`tracing`] under the target `stepkeep`. Install a subscriber to see warnings,
@@ -61,7 +62,7 @@ pub mod binding {
     pub use crate::error::ChangedWhileBorrowed;
     pub use crate::state::allocator::{Allocation, Allocator};
     pub use crate::state::tensor::Layout;
-    pub use crate::sys::buffer::ForeignMemory;
+    pub use crate::sys::buffer::{ForeignMemory, Sink};
     pub use crate::sys::stream::Stream;
 }
 

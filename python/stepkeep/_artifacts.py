@@ -12,6 +12,7 @@ from ._errors import Invalid
 from ._key_path import KeyPath, check_name, refuse, type_name
 from ._tensors import numpy_backend, torch_backend
 from ._tensors.allocation import allocate
+from ._tensors.streams import Streams
 
 PRIVATE = "__stepkeep__/"
 """Starts the name of an artifact that the package keeps for itself."""
@@ -113,7 +114,7 @@ def check(name: object, value: object) -> None:
         raise refuse(("artifacts", name), f"is a {type_name(value)}; {kinds}")
 
 
-def to_native(name: str, value: Artifact) -> _native.Artifact:
+def to_native(name: str, value: Artifact, streams: Streams | None) -> _native.Artifact:
     """Converts an artifact, without a copy where it can. It first waits for accelerators."""
     check(name, value)
     if isinstance(value, Stored):
@@ -123,7 +124,8 @@ def to_native(name: str, value: Artifact) -> _native.Artifact:
     if isinstance(value, dict | Mapping):
         torch_backend.synchronize()
         tensors = [
-            (k, raw_tensor(k, tensor, (("artifacts", name), k))) for k, tensor in value.items()
+            (k, raw_tensor(k, tensor, (("artifacts", name), k), streams))
+            for k, tensor in value.items()
         ]
         return _native.Artifact.of_tensors(tensors)
     if isinstance(value, os.PathLike):
@@ -134,23 +136,26 @@ def to_native(name: str, value: Artifact) -> _native.Artifact:
     return _native.Artifact.of_bytes(view if view.c_contiguous and view.ndim else view.tobytes())
 
 
-def raw_tensor(key: object, tensor: Any, where: KeyPath) -> _native.RawTensor:
+def raw_tensor(
+    key: object, tensor: Any, where: KeyPath, streams: Streams | None = None
+) -> _native.RawTensor:
     if not isinstance(key, str):
         raise refuse(where, "needs a str as its name")
     check_name(key, "a tensor's name")
     if key == "__metadata__":
         raise refuse(where, "has a name that safetensors reserves")
-    raw = _find(tensor, where)
+    raw = _find(tensor, where, streams)
     if raw.dtype == "C128":
         raise refuse(where, "is complex128, which safetensors cannot hold; only a state can")
     return raw
 
 
-def _find(tensor: Any, where: KeyPath) -> _native.RawTensor:
+def _find(tensor: Any, where: KeyPath, streams: Streams | None) -> _native.RawTensor:
     if (plain := torch_backend.plain(tensor)) is not None:
         return plain
     if torch_backend.is_tensor(tensor):
-        return torch_backend.find(tensor, where).raw()
+        found = torch_backend.find(tensor, where)
+        return (None if streams is None else streams.of_artifact(found)) or found.raw()
     if not numpy_backend.is_array(tensor):
         raise refuse(where, f"is a {type_name(tensor)}, not a tensor or an array")
     if not numpy_backend.is_plain(tensor):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -41,7 +42,8 @@ class Snapshot:
         may_gain = self._decoder.missing and self._decoded_with != registry.by_name
         if self._decoded_with is None or may_gain:
             if (unread := self._unread) is not None:
-                (self._tree, _), self._unread = split(unread.read(allocation.for_state)), None
+                self._tree, _ = split(unread.read(partial(allocation.allocate, None)))
+                self._unread = None
             self._decoder.missing.clear()
             self.state = self._decoder.decode(self._tree, "state")
         return self._state

@@ -9,7 +9,7 @@ use super::stored::Stored;
 use crate::Result;
 use crate::error::{AbortCheck, IoContext};
 use crate::state::{Tensor, tensor_file};
-use crate::store::{Blob, Source, Uncommitted};
+use crate::store::{Source, Uncommitted};
 
 /// A finished result of a step, such as a packed layer. It is hashed and written once, however
 /// many generations carry it. A [`Stored`] handle converts into one.
@@ -65,9 +65,7 @@ impl Artifact {
     ) -> Result<Source> {
         Ok(match self.0 {
             Content::Bytes(bytes) => Source::Borrowed(bytes.into()),
-            Content::Tensors(tensors) => {
-                Source::Borrowed(Blob(tensor_file::encode(&tensors, abort)?))
-            }
+            Content::Tensors(tensors) => Source::of_parts(tensor_file::encode(&tensors, abort)?),
             Content::File { path, frozen } => {
                 // The program may change its directory before a frozen file is read.
                 let path = std::path::absolute(&path).at("find", &path)?;

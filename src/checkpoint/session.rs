@@ -344,6 +344,7 @@ impl Session {
 
     pub(super) fn flush(&mut self, adapter: &mut (impl Adapter + ?Sized)) -> Result<()> {
         self.await_commit(adapter, true)?;
+        self.tolerate(self.committer.await_late_check())?;
         let durable = self.handle.stats().durable();
         let note = format!("only {durable} steps are durable, and the next boundary tries again");
         let failure = self.failure.as_ref().filter(|error| !self.tolerates(error));

@@ -19,7 +19,7 @@ use crate::sys::stream::{FileRange, Stream};
 /// Below this, handing bytes to other threads costs more than it saves.
 const PARALLEL_BYTES: usize = 128 << 10;
 
-/// How much is read at once: little enough to be still in the cache when it is hashed.
+/// How much is read at once only to be hashed: little enough to stay in the cache.
 const CHUNK_BYTES: usize = 256 << 10;
 /// How much one thread reads and hashes in a row. Two threads then never fill one huge page.
 const PIECE_BYTES: usize = HUGE_PAGE;
@@ -48,7 +48,7 @@ pub(crate) fn read(stream: &dyn Stream, targets: Vec<&mut [u8]>) -> Result<Diges
     let mut offset = 0;
     for mut target in targets {
         while let Some(chunk @ [_, ..]) =
-            target.split_off_mut(..target.len().min(CHUNK_BYTES - offset % CHUNK_BYTES))
+            target.split_off_mut(..target.len().min(PIECE_BYTES - offset % PIECE_BYTES))
         {
             let piece = &mut pieces[offset / PIECE_BYTES];
             offset += chunk.len();

@@ -161,6 +161,10 @@ impl FileReader for Abortable<Box<dyn FileReader>> {
         self.inner.sync()
     }
 
+    fn direct(&self) -> Option<Box<dyn FileReader>> {
+        Some(self.wrap(self.inner.direct()?))
+    }
+
     fn changed_at(&self) -> Option<Duration> {
         self.inner.changed_at()
     }

@@ -21,7 +21,16 @@ enum Memory {
 }
 
 /// Memory that a binding has allocated, aligned to at least 8, and that nothing else uses yet.
-pub trait ForeignMemory: AsRef<[u8]> + AsMut<[u8]> + Send + Sync {}
+pub trait ForeignMemory: AsRef<[u8]> + AsMut<[u8]> + Send + Sync {
+    /// Where the data of a state goes instead, such as an accelerator. The memory then only stands
+    /// for it, and is never touched.
+    fn sink(&self) -> Option<&Sink> {
+        None
+    }
+}
+
+/// Takes a piece of some data and its offset. The pieces come in any order, and from any thread.
+pub type Sink = dyn Fn(&[u8], usize) -> Result<()> + Send + Sync;
 
 impl Buffer {
     /// Allocates `len` zero bytes. Running out of memory is an error, not an abort.
@@ -44,6 +53,14 @@ impl Buffer {
 
     pub(crate) fn foreign(memory: Box<dyn ForeignMemory>) -> Self {
         Self(Memory::Foreign(AssertUnwindSafe(memory)))
+    }
+
+    /// See [`ForeignMemory::sink`].
+    pub(crate) fn sink(&self) -> Option<&Sink> {
+        match &self.0 {
+            Memory::Foreign(memory) => memory.sink(),
+            _ => None,
+        }
     }
 
     /// Allocates a copy of `bytes`.

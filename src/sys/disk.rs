@@ -95,6 +95,11 @@ pub(crate) trait FileReader: Send + Sync {
         self.read_at(&mut bytes, 0)?;
         Ok(bytes)
     }
+    /// A reader to use in place of this one, for a file that is read once: it passes the page cache
+    /// by. `None` where that would not pay, as for a file that is in the cache.
+    fn direct(&self) -> Option<Box<dyn FileReader>> {
+        None
+    }
     /// A reader of this file that holds no descriptor, and still works after any process has removed
     /// the file. Not every file system can give one.
     fn lasting(&self) -> Option<Box<dyn FileReader>> {

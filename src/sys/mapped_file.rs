@@ -1,4 +1,4 @@
-//! Reading a file through a mapping, which keeps it after its removal and takes no descriptor.
+//! Mappings of a file. One keeps the file after its removal, and takes no descriptor.
 
 #![allow(unsafe_code)]
 
@@ -9,6 +9,19 @@ use memmap2::{Advice, Mmap, UncheckedAdvice};
 
 use super::disk::FileReader;
 use super::fs_type::is_on_local_disk;
+
+/// Whether the page in the middle of a file is in the page cache, or that is unknown.
+pub(super) fn is_cached(file: &File) -> bool {
+    // SAFETY: the mapping is never read.
+    let Ok(map) = (unsafe { Mmap::map(file) }) else {
+        return true;
+    };
+    let page = rustix::param::page_size();
+    let (middle, mut flags) = (map.as_ptr().wrapping_add(map.len() / 2 / page * page), 1);
+    // SAFETY: the call writes one byte for the one page.
+    unsafe { libc::mincore(middle.cast_mut().cast(), 1, &mut flags) };
+    flags & 1 == 1
+}
 
 pub(super) struct MappedFile(Mmap);
 

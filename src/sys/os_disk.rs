@@ -7,7 +7,6 @@ use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::buffer::HUGE_PAGE;
 use super::disk::{Blocks, Create, DirectWriter, Disk, FileReader, FileWriter, Kind, Lock, Stat};
 use super::file_lock;
 use super::fs_type::is_local;
@@ -20,13 +19,19 @@ impl Disk for OsDisk {
         Ok(Box::new(OsWriter::new(create(path, mode)?)))
     }
 
+    #[cfg(target_os = "linux")]
     fn direct_blocks(&self) -> Option<Blocks> {
-        cfg!(target_os = "linux").then_some(Blocks {
-            size: 4096,
+        Some(Blocks {
+            size: super::direct_io::BLOCK,
             // One huge page, which reaches the disk as one request.
-            stretch: HUGE_PAGE,
-            least: 1 << 20,
+            stretch: super::buffer::HUGE_PAGE,
+            least: super::direct_io::LEAST_BYTES,
         })
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    fn direct_blocks(&self) -> Option<Blocks> {
+        None
     }
 
     #[cfg(target_os = "linux")]
@@ -163,6 +168,11 @@ impl FileReader for File {
 
     fn sync(&self) -> io::Result<()> {
         self.sync_all()
+    }
+
+    #[cfg(target_os = "linux")]
+    fn direct(&self) -> Option<Box<dyn FileReader>> {
+        Some(Box::new(super::direct_io::DirectReader::new(self)?))
     }
 
     #[cfg(target_os = "linux")]

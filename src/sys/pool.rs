@@ -22,6 +22,10 @@ impl Pool {
             .map_err(|error| Error::system("start threads", io::Error::other(error)))
     }
 
+    pub(crate) fn threads(&self) -> usize {
+        self.0.as_ref().map_or(0, ThreadPool::current_num_threads)
+    }
+
     /// Runs `work` on the pool, among whose threads it can then share itself out.
     pub(crate) fn install<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         match &self.0 {

@@ -88,7 +88,7 @@ fn items(path: &str, a: &[Value], b: &[Value], found: &mut Vec<Difference>) {
 fn sorted(items: &[Value]) -> Vec<Option<Vec<bytes::Bytes>>> {
     let encode = |item| {
         let codec::Encoded { body, parts } = codec::encode(item).ok()?;
-        let parts = parts.into_iter().map(codec::Part::in_memory);
+        let parts = parts.into_iter().map(crate::sys::stream::Part::in_memory);
         body.into_iter().map(Some).chain(parts).collect()
     };
     let mut encodings: Vec<_> = items.iter().map(encode).collect();

@@ -12,7 +12,7 @@ use stepkeep::Error;
 use tracing::Dispatch;
 use tracing::dispatcher::with_default;
 
-use crate::runtime::blocking::{Caller, POLL, interruptible, lock};
+use crate::runtime::blocking::{Caller, POLL, interruptible, lock, waiting};
 use crate::runtime::errors::invalid;
 use crate::runtime::interpreter;
 use crate::values::memory;
@@ -176,7 +176,9 @@ impl<T: Default + Send + 'static> Calls<T> {
     fn wait(&self, py: Python, most: Duration) -> bool {
         let (closed, changed) = &self.shared.closed;
         if !self.is_closed() {
-            py.detach(|| drop(changed.wait_timeout_while(lock(closed), most, |closed| !*closed)));
+            waiting(py, || {
+                drop(changed.wait_timeout_while(lock(closed), most, |closed| !*closed))
+            });
         }
         self.is_closed()
     }

@@ -84,7 +84,7 @@ impl Engine {
             py.import("stepkeep._tensors.allocation")?,
         );
         let allocator =
-            allocated.allocator(calls.caller.clone(), empty.getattr("for_state")?.unbind());
+            allocated.allocator(calls.caller.clone(), empty.getattr("for_resume")?.unbind());
         let handle = calls.make(py, move |owned| {
             let config = settings
                 .get()

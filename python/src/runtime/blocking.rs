@@ -17,6 +17,27 @@ use super::interpreter::guarded;
 
 pub(crate) const POLL: Duration = Duration::from_millis(20);
 
+thread_local! {
+    static IS_WAITING: Arc<AtomicBool> = Arc::default();
+}
+
+/// A flag that is set while this thread waits for the library.
+pub(crate) fn waiting_flag() -> Arc<AtomicBool> {
+    // A run may be closed while its thread ends.
+    IS_WAITING.try_with(Arc::clone).unwrap_or_default()
+}
+
+/// Runs a wait for the library, without the GIL.
+pub(crate) fn waiting<T: Send>(py: Python, wait: impl FnOnce() -> T + Send) -> T {
+    let flag = waiting_flag();
+    py.detach(|| {
+        flag.store(true, Ordering::SeqCst);
+        let outcome = wait();
+        flag.store(false, Ordering::SeqCst);
+        outcome
+    })
+}
+
 type Callback = Box<dyn FnOnce(Python) + Send>;
 
 /// A channel to the Python thread that is waiting for the current call.
@@ -69,7 +90,7 @@ impl Caller {
         guarded(|| {
             loop {
                 let callbacks = &mut callbacks;
-                match py.detach(move || callbacks.recv_timeout(POLL)) {
+                match waiting(py, move || callbacks.recv_timeout(POLL)) {
                     Ok(Some(callback)) => callback(py),
                     Ok(None) | Err(RecvTimeoutError::Disconnected) => break,
                     Err(RecvTimeoutError::Timeout) => {

@@ -5,8 +5,10 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, Weak};
 
+use memmap2::{MmapMut, MmapOptions};
 use pyo3::prelude::*;
-use stepkeep::binding::{Allocation, Allocator, ForeignMemory};
+use pyo3::types::PyByteArray;
+use stepkeep::binding::{Allocation, Allocator, ForeignMemory, Sink};
 
 use super::memory;
 use crate::runtime::blocking::{Caller, lock};
@@ -17,13 +19,14 @@ pub(crate) struct Allocated(Arc<Mutex<HashMap<usize, Weak<Py<PyAny>>>>>);
 
 impl Allocated {
     /// `empty` takes a dtype, a shape, an order and a device tag. It returns a new array and its
-    /// memory, or `None`. It is called on the thread that `caller` leads to.
+    /// memory, or `None`. For the state of a run, it may give a function `write(offset, piece)` in
+    /// place of the memory. It is called on the thread that `caller` leads to.
     pub(crate) fn allocator(&self, caller: Caller, empty: Py<PyAny>) -> Arc<Allocator> {
         let (allocated, empty) = (self.clone(), Arc::new(empty));
         Arc::new(move |values: Vec<Allocation>| {
-            let (allocated, empty) = (allocated.clone(), empty.clone());
+            let (allocated, empty, theirs) = (allocated.clone(), empty.clone(), caller.clone());
             caller.call(move |py| {
-                let allocate = |value| allocated.allocate(empty.bind(py), value);
+                let allocate = |value| allocated.allocate(empty.bind(py), value, &theirs);
                 values.into_iter().map(allocate).collect()
             })
         })
@@ -33,6 +36,7 @@ impl Allocated {
         &self,
         empty: &Bound<PyAny>,
         Allocation { len, tensor }: Allocation,
+        caller: &Caller,
     ) -> PyResult<Option<Box<dyn ForeignMemory>>> {
         let (address, object) = match tensor {
             None => new_bytes(empty.py(), len)?,
@@ -43,6 +47,11 @@ impl Allocated {
                 let Some((array, buffer)) = made else {
                     return Ok(None);
                 };
+                if buffer.is_callable() {
+                    let elsewhere = Elsewhere::new(array, len, buffer.unbind(), caller.clone())?;
+                    self.note(elsewhere.as_ref(), &elsewhere.object);
+                    return Ok(Some(Box::new(elsewhere)));
+                }
                 (memory::writable(&buffer, len)?.expose_provenance(), array)
             }
         };
@@ -52,8 +61,12 @@ impl Allocated {
             object: Arc::new(object),
         };
         memory::prefer_huge_pages(filled.as_mut());
-        lock(&self.0).insert(address, Arc::downgrade(&filled.object));
+        self.note(filled.as_ref(), &filled.object);
         Ok(Some(Box::new(filled)))
+    }
+
+    fn note(&self, memory: &[u8], object: &Arc<Py<PyAny>>) {
+        lock(&self.0).insert(memory.as_ptr().addr(), Arc::downgrade(object));
     }
 
     /// The object whose memory these bytes are, if there is one.
@@ -97,5 +110,50 @@ impl AsMut<[u8]> for Filled {
         let data = std::ptr::with_exposed_provenance_mut(self.address);
         // SAFETY: as above, and the memory is writable.
         unsafe { std::slice::from_raw_parts_mut(data, self.len) }
+    }
+}
+
+/// A tensor that is not in the host's memory.
+struct Elsewhere {
+    /// Pages that are never touched cost nothing.
+    stand_in: MmapMut,
+    object: Arc<Py<PyAny>>,
+    sink: Box<Sink>,
+}
+
+impl Elsewhere {
+    fn new(tensor: Py<PyAny>, len: usize, write: Py<PyAny>, caller: Caller) -> PyResult<Self> {
+        let write = Arc::new(write);
+        let sink = move |piece: &[u8], offset: usize| {
+            let (write, piece) = (write.clone(), piece.to_vec());
+            caller.call(move |py| {
+                write
+                    .call1(py, (offset, PyByteArray::new(py, &piece)))
+                    .map(drop)
+            })
+        };
+        Ok(Self {
+            stand_in: MmapOptions::new().len(len).no_reserve_swap().map_anon()?,
+            object: Arc::new(tensor),
+            sink: Box::new(sink),
+        })
+    }
+}
+
+impl ForeignMemory for Elsewhere {
+    fn sink(&self) -> Option<&Sink> {
+        Some(&*self.sink)
+    }
+}
+
+impl AsRef<[u8]> for Elsewhere {
+    fn as_ref(&self) -> &[u8] {
+        &self.stand_in
+    }
+}
+
+impl AsMut<[u8]> for Elsewhere {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.stand_in
     }
 }

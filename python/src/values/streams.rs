@@ -2,22 +2,27 @@
 //! waits, or from borrowed memory while the next step runs.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
+use pyo3::types::PyCFunction;
 use stepkeep::binding::{ChangedWhileBorrowed, Layout, Stream};
 use stepkeep::{Error, Result, Tensor};
 
 use super::memory;
 use super::tree::RawTensor;
-use crate::runtime::blocking::{Caller, lock};
+use crate::runtime::blocking::{Caller, lock, waiting_flag};
 use crate::runtime::errors::Raise;
-use crate::runtime::interpreter::attach;
+use crate::runtime::interpreter::{attach, call_on_main_thread};
 
 /// So many bytes of borrowed memory are noted at every [`SAMPLE_EVERY`]. That is no power of two, so
 /// that the samples fall into every column of a matrix in turn.
 const SAMPLE_BYTES: usize = 16;
 const SAMPLE_EVERY: usize = 2039 * SAMPLE_BYTES;
+
+/// How long a commit waits for the operation that the main thread is in. That may also be a sleep.
+const LONGEST_OPERATION: Duration = Duration::from_secs(10);
 
 /// A dtype, a shape, an order and a device tag.
 type Described = (String, Vec<usize>, Vec<usize>, String);
@@ -34,6 +39,8 @@ struct Lender {
     /// The package's `Loan`s that have not had their last check.
     unchecked: Mutex<Vec<Weak<Py<PyAny>>>>,
     was_let_down: AtomicBool,
+    /// Whether the main thread waits for the library, if it has ever run the loop.
+    main_is_waiting: OnceLock<Arc<AtomicBool>>,
 }
 
 impl Streams {
@@ -65,7 +72,11 @@ impl Streams {
         address: usize,
         len: usize,
         loan: Bound<PyAny>,
+        on_main_thread: bool,
     ) -> PyResult<RawTensor> {
+        if on_main_thread {
+            self.lender.main_is_waiting.get_or_init(waiting_flag);
+        }
         let now = memory::at(address, len, loan.clone().unbind());
         let samples = now.chunks(SAMPLE_EVERY).filter_map(|c| c.first_chunk());
         let borrowed = Borrowed {
@@ -132,6 +143,27 @@ struct Borrowed {
 }
 
 impl Lender {
+    /// torch counts a write only once its operation has ended. So this waits until the main thread
+    /// is between two lines of Python, or is waiting for us.
+    fn await_running_operation(&self) {
+        let is_set = |flag: &AtomicBool| flag.load(Ordering::SeqCst);
+        let Some(is_waiting) = self.main_is_waiting.get().filter(|flag| !is_set(flag)) else {
+            return;
+        };
+        let (has_passed, began) = (Arc::<AtomicBool>::default(), Instant::now());
+        let flag = has_passed.clone();
+        attach(|py| {
+            let pass = PyCFunction::new_closure(py, None, None, move |_, _| {
+                flag.store(true, Ordering::SeqCst);
+            });
+            pass.map(|pass| call_on_main_thread(pass.into_any().unbind()))
+                .is_ok()
+        });
+        while !is_set(&has_passed) && !is_set(is_waiting) && began.elapsed() < LONGEST_OPERATION {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
     fn changed(&self, loan: &Py<PyAny>) -> Error {
         self.was_let_down.store(true, Ordering::SeqCst);
         let name = attach(|py| loan.call_method0(py, "name")?.extract(py));
@@ -174,6 +206,7 @@ impl Stream for Borrowed {
         if loans.is_empty() {
             return Ok(());
         }
+        self.lender.await_running_operation();
         let first_changed = attach(|py| {
             let is_intact = |loan: &Py<PyAny>| loan.call_method0(py, "is_intact")?.is_truthy(py);
             (loans.iter().filter_map(Weak::upgrade)).find(|loan| !is_intact(loan).unwrap_or(false))

@@ -39,7 +39,9 @@ class AdapterJob(Job):
     def capture(self) -> tuple[object, Changes]:
         match self._adapter.capture():
             case (state, Mapping() as artifacts):
-                changes: Changes = [(n, _artifacts.to_native(n, a)) for n, a in artifacts.items()]
+                changes: Changes = [
+                    (n, _artifacts.to_native(n, a, self.streams)) for n, a in artifacts.items()
+                ]
                 return self._pack(state, {}), changes
         raise Invalid("an adapter's capture() must return (state, a mapping of all artifacts)")
 

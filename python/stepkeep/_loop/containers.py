@@ -11,6 +11,7 @@ from typing import Any
 from .. import _artifacts, _native
 from .._artifacts import Artifact, Stored
 from .._errors import Invalid, NotFound, warn
+from .._tensors.streams import Streams
 
 
 class StepActivity:
@@ -163,13 +164,15 @@ class Artifacts(MutableMapping[str, Any]):
                 isinstance(v, bytearray | memoryview | Mapping) for v in self._assigned.values()
             )
 
-    def hand_over(self, cursor: int) -> list[tuple[str, _native.Artifact | None]]:
+    def hand_over(
+        self, cursor: int, streams: Streams | None
+    ) -> list[tuple[str, _native.Artifact | None]]:
         """Takes the changes since the last call. If it raises, it has taken none."""
         with self._lock:
             changes: list[tuple[str, _native.Artifact | None]]
             changes = [(name, None) for name in self._removed]
             values = self._assigned | self._paths
-            changes += [(name, _artifacts.to_native(name, value)) for name, value in values.items()]
+            changes += [(n, _artifacts.to_native(n, value, streams)) for n, value in values.items()]
             self._names.update(dict.fromkeys(self._assigned, cursor))
             self._taking.update(self._assigned)
             self._removed.clear()

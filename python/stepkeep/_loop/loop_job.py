@@ -135,7 +135,7 @@ class LoopJob(Job):
         if self._store is not None:
             public, private = self._store.save(cursor - 1)
             self.artifacts.update(public)
-        return self.artifacts.hand_over(cursor) + private
+        return self.artifacts.hand_over(cursor, self.streams) + private
 
     def _check_state_once(self) -> None:
         """Refuses an unsavable state at the first boundary, and not at a later commit."""

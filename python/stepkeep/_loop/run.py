@@ -44,8 +44,8 @@ class Run:
         keep_last: How many of the newest generations stay; at least 2.
         keep_every: Also commits and keeps every Nth cursor.
         background: Whether the loop goes on as soon as a commit's data is copied.
-        snapshot: `"copy"`, or `"borrow"` to promise that steps replace the state's tensors and never
-            write into them. They are then not copied, but written behind the next step.
+        snapshot: `"copy"`, or `"borrow"` to promise that steps replace the state's tensors and
+            never write into them. They are then not copied, but written behind the next step.
         staging_bytes: The most memory for copies, like `"4GB"`. By default, a quarter of what is
             free, divided among the ranks on this machine.
         devices: The devices by role, such as `{"quantize": ["cuda:0"]}`. By default the visible
@@ -463,7 +463,11 @@ class Run:
         self._entered().request_commit()
 
     def flush(self) -> None:
-        """Waits for the commit in flight. If that failed, it raises as `boundary` does."""
+        """Waits for the commit in flight, and for the check of a lazy resume.
+
+        If the commit failed, it raises as `boundary` does. If it was dropped because a borrowed
+        tensor changed, it raises `Invalid`.
+        """
         if self._attempt.is_running:
             self._entered().flush()
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from . import numpy_backend, torch_backend
+from . import numpy_backend, streams, torch_backend
 
 
 def backend_of(device: str) -> ModuleType:
@@ -26,5 +26,18 @@ def allocate(
     return made
 
 
-def for_state(*layout: Any) -> tuple[Any, Any] | None:
-    return allocate(None, *layout)
+def for_resume(
+    dtype: str, shape: Sequence[int], order: Sequence[int], device: str
+) -> tuple[Any, Any] | None:
+    """Like `allocate`, but a tensor of an accelerator is made there, and is written in pieces."""
+    if _is_on_host(device) or backend_of(device) is numpy_backend:
+        return allocate(None, dtype, shape, order, device)
+    try:
+        tensor = torch_backend.empty_on(device, dtype, shape, order)
+        return tensor, streams.writer(tensor, order)
+    except Exception:
+        return None
+
+
+def _is_on_host(device: str) -> bool:
+    return device in ("cpu", numpy_backend.DEVICE)

@@ -1,6 +1,8 @@
-"""Large tensors of a state that a commit reads in pieces, with no whole copy in between."""
+"""Large tensors that are moved in pieces, with no whole copy in between."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
+from threading import current_thread, main_thread
 from typing import Any
 
 from .. import _native
@@ -24,21 +26,53 @@ class Streams:
                 "or forbids, so the state is copied"
             )
 
-    def raw(self, found: Found, where: KeyPath) -> _native.RawTensor | None:
+    def of_state(self, found: Found, where: KeyPath) -> _native.RawTensor | None:
         """None for a tensor that has to be given whole."""
-        view, size = found.view, found.view.dense_bytes()
-        lends = self._borrows and not self._native.saw_a_change
-        if size < _LEAST_BYTES or found.tags is None or (view.device == "cpu" and not lends):
+        view = found.view
+        if view.device != "cpu":
+            return self._fetched(found, order_of(view.shape, view.strides))
+        if not self._borrows or self._native.saw_a_change:
             return None
-        order = order_of(view.shape, view.strides)
-        strides = zip(view.shape, view.strides, dense_strides(view.shape, order), strict=True)
-        if any(n > 1 and stride != dense * view.itemsize for n, stride, dense in strides):
+        if (layout := _layout(found, order_of(view.shape, view.strides))) is None:
             return None
-        layout = found.tags[0], view.shape, order, found.tags[1]
-        if view.device == "cpu":
-            return self._native.borrowed(layout, view.address, size, Loan(found.array, where))
-        flat = found.array.permute(order).reshape(-1).view(torch_backend.loaded().uint8)
-        return self._native.fetched(layout, size, partial(_fetch, flat))
+        loan, on_main = Loan(found.array, where), current_thread() is main_thread()
+        return self._native.borrowed(layout, view.address, view.dense_bytes(), loan, on_main)
+
+    def of_artifact(self, found: Found) -> _native.RawTensor | None:
+        """None for a tensor that has to be given whole."""
+        row_major = list(range(len(found.view.shape)))
+        return None if found.view.device == "cpu" else self._fetched(found, row_major)
+
+    def _fetched(self, found: Found, order: list[int]) -> _native.RawTensor | None:
+        if (layout := _layout(found, order)) is None:
+            return None
+        flat = _bytes_of(found.array, order)
+        return self._native.fetched(layout, found.view.dense_bytes(), partial(_fetch, flat))
+
+
+def _layout(found: Found, order: list[int]) -> object:
+    """As the native module takes it. None unless the array is large, and dense in `order`."""
+    view = found.view
+    if view.dense_bytes() < _LEAST_BYTES or found.tags is None:
+        return None
+    strides = zip(view.shape, view.strides, dense_strides(view.shape, order), strict=True)
+    if any(n > 1 and stride != dense * view.itemsize for n, stride, dense in strides):
+        return None
+    return found.tags[0], view.shape, order, found.tags[1]
+
+
+def _bytes_of(dense: Any, order: Sequence[int]) -> Any:
+    return dense.permute(order).view(-1).view(torch_backend.loaded().uint8)
+
+
+def writer(dense: Any, order: Sequence[int]) -> Callable[[int, bytearray], object]:
+    """Stores a piece of an accelerator's tensor, given its offset."""
+    torch, flat = torch_backend.loaded(), _bytes_of(dense, order)
+
+    def write(offset: int, piece: bytearray) -> None:
+        flat[offset : offset + len(piece)].copy_(torch.frombuffer(piece, dtype=flat.dtype))
+
+    return write
 
 
 def _fetch(flat: Any, offset: int, size: int) -> tuple[Any, Any]:
@@ -84,7 +118,8 @@ class Loan:
 
     def is_intact(self) -> bool:
         self.release()
-        return not self._has_moved and (self._tensor is None or self._version == self._version_now())
+        is_unwritten = self._tensor is None or self._version == self._version_now()
+        return is_unwritten and not self._has_moved
 
     def _place_now(self) -> tuple[int, int] | None:
         storage = self._tensor.untyped_storage()

@@ -162,7 +162,7 @@ def find(tensor: Any, where: KeyPath) -> Found:
         if tensor.dim() < 2 and (found := plain(tensor)) is not None:
             return found
         dimensions = list(range(tensor.dim())) if dtype == "F4" else order(tensor)
-        # As bytes, for the reason that `empty` gives.
+        # As bytes, for the reason that `empty_on` gives.
         dense = tensor.view(torch.uint8) if dtype == "F4" else tensor.permute(dimensions)
         if device == "cpu":
             dense = dense.contiguous()
@@ -177,6 +177,11 @@ def find(tensor: Any, where: KeyPath) -> Found:
 
 def empty(dtype: str, shape: Sequence[int], order: Sequence[int]) -> tuple[Any, Any]:
     """A new tensor on the CPU, and its memory."""
+    tensor = empty_on("cpu", dtype, shape, order)
+    return tensor, memory_of(tensor)
+
+
+def empty_on(device: str, dtype: str, shape: Sequence[int], order: Sequence[int]) -> Any:
     torch, sizes = require(), list(shape)
     if (kind := getattr(torch, _NAMES.get(dtype, ""), None)) is None:
         raise Error(f"torch {torch.__version__} has no dtype for {dtype}")
@@ -185,8 +190,7 @@ def empty(dtype: str, shape: Sequence[int], order: Sequence[int]) -> tuple[Any, 
         kind, sizes[-1] = torch.uint8, sizes[-1] // 2
     # Out of inference mode, so that it can be changed in place wherever the loop goes on.
     with torch.inference_mode(False):
-        tensor = torch.empty_strided(sizes, dense_strides(sizes, order), dtype=kind, device="cpu")
-    return tensor, memory_of(tensor)
+        return torch.empty_strided(sizes, dense_strides(sizes, order), dtype=kind, device=device)
 
 
 def build(raw: RawTensor, device: object = None) -> Any:

@@ -221,7 +221,7 @@ class Encoder:
             self._traversal.made += 1
             return found.raw()
         if found.view not in self._tensors:
-            streamed = None if self._streams is None else self._streams.raw(found, where)
+            streamed = None if self._streams is None else self._streams.of_state(found, where)
             self._tensors[found.view] = streamed or found.raw(), where
         return self._tensors[found.view][0]
 

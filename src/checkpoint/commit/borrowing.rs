@@ -4,9 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 
-use crate::state::codec::Part;
 use crate::store::Source;
-use crate::sys::stream::Stream;
+use crate::sys::stream::{Part, Stream};
 use crate::sys::sync::lock;
 use crate::{Error, Result};
 

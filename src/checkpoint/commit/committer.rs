@@ -268,6 +268,12 @@ impl Committer {
         checked.map_err(|error| with_step_names(error, &self.shared.plan))
     }
 
+    /// See [`Writer::await_late_check`].
+    pub(crate) fn await_late_check(&self) -> Result<()> {
+        let checked = lock(&self.shared.writing).writer.await_late_check();
+        checked.map_err(|error| with_step_names(error, &self.shared.plan))
+    }
+
     /// See [`Writer::pin_head`].
     pub(crate) fn pin_head(&self) -> Option<Pinned> {
         lock(&self.shared.writing).writer.pin_head()

@@ -6,5 +6,5 @@ pub(super) mod committer;
 mod disk_forecast;
 mod retry;
 pub(super) mod schedule;
-mod staging;
+pub(super) mod staging;
 pub(super) mod time_limit;

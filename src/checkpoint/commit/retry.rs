@@ -5,6 +5,7 @@
 //! apart: the job has kept what it lists again.
 
 use crate::store::{Changes, Origin, Put, Root, Source, Table, Writer, artifact_file};
+use crate::sys::stream;
 use crate::{Result, events};
 
 /// Whether this is the handle that the job got for this name from the last commit.
@@ -100,12 +101,12 @@ pub(super) fn secure(changes: &mut Changes, budget: usize, may_move: bool, write
         Source::Owned(blob) => blob.len(),
         _ => 0,
     });
-    let mut room = budget.saturating_sub(owned.sum());
+    let (mut room, root) = (budget.saturating_sub(owned.sum()), writer.root());
     // What has a digest may have changed since, so it must not be copied now.
     for put in changes.puts_mut().filter(|put| put.expect.is_none()) {
         let copied = match &put.source {
-            Source::Borrowed(blob) if blob.len() <= room => {
-                let bytes = blob.copy(writer.root());
+            source if let Some(memory) = source.borrowed_memory().filter(|m| m.len() <= room) => {
+                let bytes = stream::copy(memory, &|| root.check_abort());
                 (bytes.map(|bytes| put.source = Source::Owned(bytes.into()))).is_ok()
             }
             Source::File {
@@ -122,11 +123,11 @@ pub(super) fn secure(changes: &mut Changes, budget: usize, may_move: bool, write
         };
         match &put.source {
             Source::Owned(blob) if copied => room -= blob.len(),
-            Source::Borrowed(_) if may_move => {
+            Source::Borrowed(blob) if !may_move => put.expect = blob.digest(writer.root()).ok(),
+            Source::Borrowed(_) | Source::Streamed(_) => {
                 let why = "its commit failed, and it is above the staging budget; give it again";
                 put.source = Source::Refused(why.into());
             }
-            Source::Borrowed(blob) => put.expect = blob.digest(writer.root()).ok(),
             _ => {}
         }
     }

@@ -11,7 +11,7 @@ use crate::checkpoint::config::budget::Budget;
 use crate::limits::SMALL_BYTES;
 use crate::store::{Blob, Changes, Draft, Root, Source, Writer};
 use crate::sys::buffer::{Buffer, HUGE_PAGE};
-use crate::sys::stream::Stream;
+use crate::sys::stream::{self, Stream};
 
 /// How much one thread copies at a time.
 const COPY_BYTES: usize = 2 << 20;
@@ -71,9 +71,9 @@ impl Staging {
     /// Copies artifacts that must wait for a later commit, as far as the budget goes.
     pub(crate) fn keep(&mut self, changes: &mut Changes, root: &Root) {
         for source in changes.sources_mut() {
-            if let Source::Borrowed(blob) = source
-                && self.touched + blob.len() <= self.room()
-                && let Ok(copy) = blob.copy(root)
+            if let Some(memory) = source.borrowed_memory()
+                && self.touched + memory.len() <= self.room()
+                && let Ok(copy) = stream::copy(memory, &|| root.check_abort())
             {
                 self.kept.fetch_add(copy.len(), Ordering::SeqCst);
                 *source = Source::Owned(Bytes::from_owner(Kept(copy, self.kept.clone())).into());

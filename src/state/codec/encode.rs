@@ -4,11 +4,12 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 
-use super::{Data, Encoded, Node, Part, TensorNode};
+use super::{Data, Encoded, Node, TensorNode};
 use crate::limits::{SMALL_BYTES, check_name};
 use crate::state::int::Sign;
 use crate::state::place::{Place, Step};
 use crate::state::{Int, Key, Tensor, Value};
+use crate::sys::stream::Part;
 use crate::{Result, wire};
 
 /// Encodes `value`. The result depends only on the value and on which tensors are the same.

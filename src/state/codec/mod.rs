@@ -8,14 +8,13 @@ mod encode;
 mod tests;
 
 use std::borrow::Cow;
-use std::sync::Arc;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::decode::{allocations, decode};
 pub(crate) use self::encode::encode;
-use crate::sys::stream::Stream;
+use crate::sys::stream::Part;
 
 /// A tree ready to store. Its data is shared with the tree's tensors, not copied.
 pub(crate) struct Encoded {
@@ -23,23 +22,6 @@ pub(crate) struct Encoded {
     pub body: Vec<Bytes>,
     /// The data of each large tensor and byte string. The table names them by position.
     pub parts: Vec<Part>,
-}
-
-/// The data of one large value.
-#[derive(Clone)]
-pub(crate) enum Part {
-    Memory(Bytes),
-    Streamed(Arc<dyn Stream>),
-}
-
-impl Part {
-    /// `None` for a stream, which a state that was read back never has.
-    pub(crate) fn in_memory(self) -> Option<Bytes> {
-        match self {
-            Self::Memory(bytes) => Some(bytes),
-            Self::Streamed(_) => None,
-        }
-    }
 }
 
 /// One value. A container is followed by its contents.

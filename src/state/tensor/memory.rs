@@ -17,7 +17,7 @@ pub(super) enum Memory {
     Owned(Box<dyn sealed::Storage>),
     /// Perhaps seen by others, so never changed.
     Shared(Bytes),
-    /// Not at hand. Only a binding makes such a tensor, and only as a part of a captured state.
+    /// Not at hand. Only a binding makes such a tensor, and only to have it committed.
     Streamed(AssertUnwindSafe<Arc<dyn Stream>>),
 }
 

@@ -122,8 +122,8 @@ impl Tensor {
         Self::new(dtype, shape, Memory::Owned(Box::new(buffer)))
     }
 
-    /// For bindings: a tensor for a captured state, whose data the commit reads from `stream`. Its
-    /// [`Tensor::bytes`] are empty.
+    /// For bindings: a tensor whose data the commit reads from `stream`. Its [`Tensor::bytes`] are
+    /// empty. In an artifact it must be row-major, and not lent.
     ///
     /// # Errors
     ///

@@ -19,6 +19,7 @@ use super::{DType, Tensor};
 use crate::error::AbortCheck;
 use crate::limits::check_name;
 use crate::sys::buffer::Buffer;
+use crate::sys::stream::{Part, Stream};
 use crate::{Error, Result};
 
 /// The size of the field that gives the header's length, and the alignment of the data.
@@ -30,7 +31,7 @@ const RESERVED_NAME: &str = "__metadata__";
 /// The segments of a file: the header, then each tensor's own memory.
 ///
 /// Only a tensor that is not row-major is copied. The order given does not affect the bytes.
-pub(crate) fn encode(tensors: &[(String, Tensor)], abort: AbortCheck) -> Result<Vec<Bytes>> {
+pub(crate) fn encode(tensors: &[(String, Tensor)], abort: AbortCheck) -> Result<Vec<Part>> {
     let mut names = HashSet::new();
     let mut sorted = Vec::with_capacity(tensors.len());
     for (name, tensor) in tensors {
@@ -51,15 +52,16 @@ pub(crate) fn encode(tensors: &[(String, Tensor)], abort: AbortCheck) -> Result<
     sorted.sort_by_key(|(name, tensor, _)| (Reverse(tensor.dtype().bits()), *name));
 
     let mut infos = Vec::with_capacity(sorted.len());
-    let mut segments = vec![Bytes::new()];
+    let mut segments = vec![Part::Memory(Bytes::new())];
     let mut end = 0_usize;
     for (name, tensor, dtype) in sorted {
-        let data = row_major::bytes(tensor, abort)?.ok_or_else(|| {
-            refuse(
-                name,
-                "is not row-major, and its elements are too narrow to rearrange",
-            )
-        })?;
+        let data = match tensor.stream() {
+            Some(stream) if tensor.order().is_sorted() => Some(Part::Streamed(stream.clone())),
+            Some(_) => return Err(Error::internal("a streamed tensor is not row-major")),
+            None => row_major::bytes(tensor, abort)?.map(Part::Memory),
+        };
+        let why = "is not row-major, and its elements are too narrow to rearrange";
+        let data = data.ok_or_else(|| refuse(name, why))?;
         let start = end;
         end = (start.checked_add(data.len())).ok_or_else(|| refuse(name, "ends too far in"))?;
         let info = TensorInfo {
@@ -68,11 +70,11 @@ pub(crate) fn encode(tensors: &[(String, Tensor)], abort: AbortCheck) -> Result<
             data_offsets: (start, end),
         };
         infos.push((name.clone(), info));
-        if !data.is_empty() {
+        if end > start {
             segments.push(data);
         }
     }
-    segments[0] = header(infos)?;
+    segments[0] = Part::Memory(header(infos)?);
     Ok(segments)
 }
 

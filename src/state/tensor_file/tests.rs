@@ -160,5 +160,6 @@ proptest! {
 }
 
 fn encode(tensors: &[(String, Tensor)]) -> Result<Vec<Bytes>> {
-    super::encode(tensors, &|| Ok(()))
+    let parts = super::encode(tensors, &|| Ok(()))?.into_iter();
+    Ok(parts.map(|part| part.in_memory().unwrap()).collect())
 }

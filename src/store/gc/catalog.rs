@@ -67,7 +67,7 @@ impl Catalog {
             let outlined = last.followed_by(root, listed).and_then(|(next, change)| {
                 // They are about to be listed again, and a copy's may not be on the disk.
                 (change.added().filter(|object| synced.insert(*object)))
-                    .try_for_each(|object| objects::sync_unread(root, object))?;
+                    .try_for_each(|object| objects::sync_unread(root, object).map(drop))?;
                 Ok((next, change))
             });
             match split_damage(outlined) {

@@ -24,6 +24,7 @@ use crate::store::write::draft::Source;
 use crate::sys::buffer::Buffer;
 use crate::sys::disk::{Create, Disk, optional};
 use crate::sys::process_local::ProcessLocal;
+use crate::sys::stream;
 use crate::sys::sync::lock;
 use crate::{Damage, Error, Result};
 
@@ -121,9 +122,7 @@ impl ArtifactReader {
 
     /// Like [`ArtifactReader::read`], into `targets`, which together have the content's length.
     pub(crate) fn read_into(&self, at: Location, targets: &mut [Buffer]) -> Result<()> {
-        self.wherever(at, |at| {
-            objects::read_into(&self.root, at, targets, Fsync::No)
-        })
+        self.wherever(at, |at| objects::read_into(&self.root, at, targets))
     }
 
     /// A plain, read-only file with the verified content: its object, or a copy if it lies in a pack.
@@ -157,7 +156,10 @@ impl ArtifactReader {
         let disk = &self.root.disk;
         let (at, path) = match source {
             Source::Refused(why) => return Err(Error::invalid(why)),
-            Source::Streamed(_) => return Err(Error::internal("an artifact is a stream")),
+            Source::Streamed(streamed) => {
+                let bytes = stream::copy(&**streamed, &|| Ok(()))?;
+                return self.copy_out(&Source::Owned(bytes.into()));
+            }
             Source::Placed { at, spool: None } => return Ok((*at, None)),
             Source::Borrowed(blob) | Source::Owned(blob) => {
                 let (digest, len) = (blob.digest(&self.root)?, blob.len() as u64);
@@ -340,7 +342,7 @@ impl ArtifactReader {
         loop {
             let damage = match (split_damage(read(at))?, &late) {
                 (Ok(content), Some(late)) if at.is_whole() => {
-                    late.note_hashed(at.object);
+                    late.note_whole(at.object);
                     return Ok(content);
                 }
                 (Ok(content), _) => return Ok(content),

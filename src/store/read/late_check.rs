@@ -3,7 +3,7 @@
 //! No commit begins before this has ended. So every generation that a run adds is whole, and those
 //! to fall back to stay until the resumed one is known to be.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Once};
 
@@ -43,12 +43,14 @@ pub(crate) struct LateCheck {
     cancelled: Arc<AtomicBool>,
     generation: Generation,
     lazily: Lazily,
-    /// The objects that are left, and whether a reader has hashed each meanwhile.
-    left: Mutex<BTreeMap<ObjectRef, bool>>,
+    /// The objects that nobody has hashed yet.
+    left: Mutex<BTreeSet<ObjectRef>>,
     /// Locked while they are gone through.
     running: Mutex<()>,
     thread: Mutex<Option<Task>>,
-    reported: Once,
+    /// So that each outcome is reported once.
+    passed: Once,
+    failed: Once,
 }
 
 impl LateCheck {
@@ -68,10 +70,11 @@ impl LateCheck {
             cancelled,
             generation: generation.clone(),
             lazily,
-            left: Mutex::new(objects.into_iter().map(|object| (object, false)).collect()),
+            left: Mutex::new(objects.into_iter().collect()),
             running: Mutex::default(),
             thread: Mutex::default(),
-            reported: Once::new(),
+            passed: Once::new(),
+            failed: Once::new(),
         }
     }
 
@@ -105,13 +108,10 @@ impl LateCheck {
         drop(thread);
     }
 
-    /// Returns once every object is whole and synced. It can be called again after an error.
+    /// Returns once every object is whole. It can be called again after an error.
     pub(crate) fn finish(&self) -> Result<()> {
         let _running = lock(&self.running);
-        let left: Vec<_> = lock(&self.left).keys().copied().collect();
-        if left.is_empty() {
-            return Ok(());
-        }
+        let left: Vec<_> = lock(&self.left).iter().copied().collect();
         let hashers = hashing::pool(self.root.host.cores())?;
         for group in left.chunks(GROUP) {
             let mut damaged = Vec::new();
@@ -120,32 +120,34 @@ impl LateCheck {
             }
             self.mend(damaged)?;
         }
-        let cursor = self.generation.listed.cursor;
-        let message = format!("verified the artifacts of {cursor}");
-        (self.lazily.journal).record(&Event::new("checkpoint_verified", cursor, message));
+        self.passed.call_once(|| {
+            let cursor = self.generation.listed.cursor;
+            let message = format!("verified the artifacts of {cursor}");
+            (self.lazily.journal).record(&Event::new("checkpoint_verified", cursor, message));
+        });
         Ok(())
     }
 
     fn check(&self, object: ObjectRef) -> Result<()> {
-        let was_hashed = lock(&self.left).get(&object).copied();
-        match was_hashed {
-            Some(true) => objects::sync_unread(&self.root, object)?,
-            Some(false) => objects::verify(&self.root, object, Fsync::Yes)?,
-            None => {}
+        if self.is_left(object) {
+            objects::verify(&self.root, object, Fsync::No)?;
+            self.note_whole(object);
         }
-        lock(&self.left).remove(&object);
         Ok(())
     }
 
-    /// Hears that a reader has found a whole object to match its digest.
-    pub(super) fn note_hashed(&self, object: ObjectRef) {
-        lock(&self.left).entry(object).and_modify(|was| *was = true);
+    fn is_left(&self, object: ObjectRef) -> bool {
+        lock(&self.left).contains(&object)
+    }
+
+    pub(super) fn note_whole(&self, object: ObjectRef) {
+        lock(&self.left).remove(&object);
     }
 
     /// For a reader that has met damage. Returns whether the object is worth reading again, and
     /// fails if it cannot be made whole.
     pub(super) fn heal(&self, object: ObjectRef, damage: Vec<Damage>) -> Result<bool> {
-        if !lock(&self.left).contains_key(&object) || self.cancelled.load(Ordering::SeqCst) {
+        if !self.is_left(object) || self.cancelled.load(Ordering::SeqCst) {
             return Ok(false);
         }
         self.mend(vec![(object, damage)]).map(|()| true)
@@ -156,7 +158,7 @@ impl LateCheck {
             let objects: Vec<_> = damaged.iter().map(|(object, _)| *object).collect();
             let arrived = fetch(&objects, &self.cancelled)?;
             for (object, damage) in damaged.extract_if(.., |(o, _)| arrived.contains(&o.digest)) {
-                lock(&self.left).remove(&object);
+                self.note_whole(object);
                 self.root.health.forget(object.digest);
                 for damage in damage.iter().filter(|d| d.problem != objects::MISSING) {
                     events::warn(&format!("{damage}, so the mirror's copy has replaced it"));
@@ -168,7 +170,13 @@ impl LateCheck {
         }
         let mut damage: Vec<_> = damaged.into_iter().flat_map(|(_, damage)| damage).collect();
         name_artifacts(&mut damage, &self.generation.table);
-        self.reported.call_once(|| {
+        if self.lazily.fetch.is_some() {
+            // Another machine will not have this root's journal.
+            let nor = ", and the mirror has no whole copy (on a new machine, only a start with \
+                       verify=\"eager\" can fall back)";
+            damage.iter_mut().for_each(|d| d.problem.push_str(nor));
+        }
+        self.failed.call_once(|| {
             let message = format!(
                 "{}; the next start in this root verifies everything first, and falls back to an \
                  older generation if one is whole",

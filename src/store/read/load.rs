@@ -10,7 +10,7 @@ use super::objects::{Fsync, split_damage};
 use super::verify::{PassedOver, Verified, Verifier, first_whole, refuse_damage};
 use crate::Result;
 use crate::store::format::current::Listed;
-use crate::store::format::digest::{Location, ObjectRef};
+use crate::store::format::digest::ObjectRef;
 use crate::store::format::manifest::Manifest;
 use crate::store::hashing;
 use crate::store::root::Root;
@@ -59,12 +59,8 @@ pub(crate) fn load_for_run(
         let targets = allocate.map_or(Ok(Vec::new()), |allocate| allocate(continuation))?;
         let targets = Mutex::new(Vec::from_iter(targets.into_iter().map(Some)));
         Ok(move |position: usize, part| {
-            let at = Location::whole(part);
             let target = lock(&targets).get_mut(position).and_then(Option::take);
-            let Some(mut target) = target else {
-                return objects::read(root, at, fsync);
-            };
-            objects::read_into(root, at, std::slice::from_mut(&mut target), fsync).map(|()| target)
+            objects::read_part(root, part, target, fsync)
         })
     })
 }

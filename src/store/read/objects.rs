@@ -3,6 +3,8 @@
 //! An object that is missing, of the wrong length or of the wrong digest is [`Error::Corrupt`].
 //! Any other failure may pass, and is [`Error::Storage`].
 
+use std::slice;
+
 use super::uncached::{STALE_PAUSE, STALE_TRIES, look_twice};
 use crate::error::IoContext;
 use crate::store::format::digest::{Location, ObjectRef};
@@ -11,7 +13,7 @@ use crate::store::object_health::has_settled;
 use crate::store::root::Root;
 use crate::sys::buffer::Buffer;
 use crate::sys::disk::{FileReader, is_unsupported, may_be_removed, optional};
-use crate::sys::stream::FileRange;
+use crate::sys::stream::{FileRange, Tee};
 use crate::{Damage, Error, Result};
 
 /// A caller that is on no pool gets a thread for each so many bytes, up to one for each core.
@@ -33,20 +35,30 @@ pub(crate) fn read(root: &Root, at: Location, fsync: Fsync) -> Result<Buffer> {
     with_object(root, at.object, |file| {
         // The file's real length has vouched for this one.
         let mut bytes = Buffer::zeroed(at.content.len as usize)?;
-        read_file(root, file, at, vec![&mut bytes], fsync).map(|()| bytes)
+        read_file(root, file, at, slice::from_mut(&mut bytes), fsync).map(|()| bytes)
+    })
+}
+
+/// Reads a large part of a continuation, into `target` if there is one. It is not read again, so it
+/// need not pass through the page cache, where it would take its memory a second time.
+pub(super) fn read_part(
+    root: &Root,
+    part: ObjectRef,
+    mut target: Option<Buffer>,
+    fsync: Fsync,
+) -> Result<Buffer> {
+    with_object(root, part, |file| {
+        let (direct, at) = (file.direct(), Location::whole(part));
+        let mut bytes = (target.take()).map_or_else(|| Buffer::zeroed(part.len as usize), Ok)?;
+        let file = direct.as_deref().unwrap_or(file);
+        read_file(root, file, at, slice::from_mut(&mut bytes), fsync).map(|()| bytes)
     })
 }
 
 /// Reads content into `targets`, which together have its length. After an error they hold anything.
-pub(crate) fn read_into(
-    root: &Root,
-    at: Location,
-    targets: &mut [Buffer],
-    fsync: Fsync,
-) -> Result<()> {
+pub(crate) fn read_into(root: &Root, at: Location, targets: &mut [Buffer]) -> Result<()> {
     with_object(root, at.object, |file| {
-        let targets = targets.iter_mut().map(|target| &mut target[..]);
-        read_file(root, file, at, targets.collect(), fsync)
+        read_file(root, file, at, targets, Fsync::No)
     })
 }
 
@@ -55,7 +67,7 @@ pub(super) fn read_file(
     root: &Root,
     file: &dyn FileReader,
     at: Location,
-    targets: Vec<&mut [u8]>,
+    targets: &mut [Buffer],
     fsync: Fsync,
 ) -> Result<()> {
     let range = FileRange {
@@ -68,7 +80,11 @@ pub(super) fn read_file(
         worth @ 2.. if rayon::current_thread_index().is_none() => worth.min(root.host.cores()),
         _ => 0,
     };
-    if hashing::pool(threads)?.install(|| hashing::read(&range, targets))? != at.content.digest {
+    let read = || match targets {
+        [only] if let Some(sink) = only.sink() => hashing::read(&Tee(&range, sink), Vec::new()),
+        _ => hashing::read(&range, targets.iter_mut().map(|t| &mut t[..]).collect()),
+    };
+    if hashing::pool(threads)?.install(read)? != at.content.digest {
         return Err(root.damaged(at.object.digest, WRONG_DIGEST));
     }
     sync_if(root, file, at.object, fsync)
@@ -79,7 +95,7 @@ pub(crate) fn verify(root: &Root, object: ObjectRef, fsync: Fsync) -> Result<()>
     with_object(root, object, |file| {
         let changed_at = file.changed_at();
         let changed_at = changed_at.filter(|time| has_settled(*time, root.host.wall_ms()));
-        read_file(root, file, Location::whole(object), Vec::new(), fsync)?;
+        read_file(root, file, Location::whole(object), &mut [], fsync)?;
         if let Some(time) = changed_at {
             root.health.note_whole(object.digest, time);
         }
@@ -104,10 +120,10 @@ pub(crate) fn check_present(root: &Root, object: ObjectRef) -> Result<()> {
     }
 }
 
-/// Makes an object durable without reading it. Damage is left for a read to report.
-pub(crate) fn sync_unread(root: &Root, object: ObjectRef) -> Result<()> {
+/// Makes an object durable without reading it, and returns whether it is there with its length.
+pub(crate) fn sync_unread(root: &Root, object: ObjectRef) -> Result<bool> {
     let sync = |file: &dyn FileReader| sync_if(root, file, object, Fsync::Yes);
-    split_damage(with_object(root, object, sync)).map(drop)
+    Ok(split_damage(with_object(root, object, sync))?.is_ok())
 }
 
 /// Gives an object to `read`, and again if another host replaced its file meanwhile.

@@ -27,7 +27,7 @@ pub(crate) fn keep_newest(root: &Root) -> Result<Option<Found<UnreadPart>>> {
     let keep = |object| {
         let at = Location::whole(object);
         let lasting = objects::with_object(root, object, |file| {
-            let verify = |_| objects::read_file(root, file, at, Vec::new(), Fsync::No);
+            let verify = |_| objects::read_file(root, file, at, &mut [], Fsync::No);
             let lasting = file.lasting();
             lasting.as_ref().map_or(Ok(()), verify).map(|()| lasting)
         })?;
@@ -63,7 +63,13 @@ pub(crate) fn read_parts(
     let read = |(part, mut target): (&mut UnreadPart, Buffer)| {
         if let Kept::File(file) = &part.kept {
             let at = Location::whole(part.object);
-            objects::read_file(root, &**file, at, vec![&mut target], Fsync::No)?;
+            objects::read_file(
+                root,
+                &**file,
+                at,
+                std::slice::from_mut(&mut target),
+                Fsync::No,
+            )?;
             part.kept = Kept::Memory(target);
         }
         Ok(())

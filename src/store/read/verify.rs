@@ -12,9 +12,13 @@ use super::objects::{Fsync, split_damage};
 use crate::store::format::current::Listed;
 use crate::store::format::digest::ObjectRef;
 use crate::store::format::generation::{Generation, name_artifacts};
+use crate::store::hashing;
 use crate::store::root::Root;
 use crate::sys::pool::Pool;
 use crate::{Damage, Result};
+
+/// From this size on, a state is worth threads of its own.
+const LARGE_STATE_BYTES: u64 = 32 << 20;
 
 /// A generation of which every byte was verified, or will be before a commit builds on it. Only a
 /// [`Verifier`] makes one.
@@ -79,7 +83,12 @@ impl<'a> Verifier<'a> {
     ) -> Result<(Verified, Vec<T>)> {
         let (mut parts, mut damage) = (Vec::new(), Vec::new());
         let numbered: Vec<_> = generation.parts.iter().copied().enumerate().collect();
-        for part in (self.hashers).map(&numbered, |&(position, part)| check_part(position, part)) {
+        // Twice the threads, so that the disk has work while the cores hash.
+        let is_large = total_bytes(&generation.parts) >= LARGE_STATE_BYTES;
+        let readers = is_large.then(|| hashing::pool(2 * self.hashers.threads()));
+        let readers = readers.transpose()?;
+        let readers = readers.as_ref().unwrap_or(self.hashers);
+        for part in readers.map(&numbered, |&(position, part)| check_part(position, part)) {
             match split_damage(in_role(part, "part of the continuation"))? {
                 Ok(part) => parts.push(part),
                 Err(found) => damage.extend(found),
@@ -88,6 +97,7 @@ impl<'a> Verifier<'a> {
         let artifacts = generation.table.values().map(|entry| entry.at.object);
         let mut artifacts: BTreeSet<_> = artifacts.collect();
         let late = lazily.map(|lazily| self.put_off(&generation, &mut artifacts, lazily));
+        let late = late.transpose()?;
         let damaged = self.find_damaged(&artifacts, &|_, _| ())?;
         damage.extend(damaged.into_values().flatten());
         if !damage.is_empty() {
@@ -97,22 +107,28 @@ impl<'a> Verifier<'a> {
         Ok((Verified { generation, late }, parts))
     }
 
-    /// Takes from `objects` those that can wait. One that is plainly lost is found now, while the
-    /// run can still fall back.
+    /// Takes from `objects` those that can wait, and syncs them. One that is plainly lost is left,
+    /// to be found while the run can still fall back.
     fn put_off(
         &self,
         generation: &Generation,
         objects: &mut BTreeSet<ObjectRef>,
         lazily: &Lazily,
-    ) -> Arc<LateCheck> {
+    ) -> Result<Arc<LateCheck>> {
         let (root, all) = (self.metadata.root, Vec::from_iter(objects.iter().copied()));
-        let can_wait = self.hashers.map(&all, |object| {
-            lazily.fetchable.contains(&object.digest)
-                || objects::check_present(root, *object).is_ok()
-        });
-        let waiting = all.into_iter().zip(can_wait).filter(|(_, can)| *can);
-        let waiting = waiting.filter_map(|(object, _)| objects.take(&object));
-        Arc::new(LateCheck::new(root, generation, waiting, lazily.clone()))
+        let synced = (self.hashers).map(&all, |object| objects::sync_unread(root, *object));
+        let mut waiting = Vec::new();
+        for (object, is_there) in all.into_iter().zip(synced) {
+            if is_there? || lazily.fetchable.contains(&object.digest) {
+                waiting.extend(objects.take(&object));
+            }
+        }
+        Ok(Arc::new(LateCheck::new(
+            root,
+            generation,
+            waiting,
+            lazily.clone(),
+        )))
     }
 
     /// Hashes the objects that are not known to be whole, and returns the damaged ones.

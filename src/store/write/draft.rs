@@ -7,14 +7,12 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hashlink::LinkedHashMap;
 
-use crate::limits::UNINTERRUPTED_BYTES;
 use crate::store::format::digest::{Digest, Location};
 use crate::store::format::index::Table;
 use crate::store::format::version::Format;
 use crate::store::lease::workspace::Temp;
 use crate::store::root::Root;
-use crate::sys::buffer::Buffer;
-use crate::sys::stream::Stream;
+use crate::sys::stream::{self, Joined, Part, Stream};
 use crate::{Error, Result, limits};
 
 /// Bytes in memory, as segments that are stored end to end.
@@ -48,13 +46,7 @@ impl Blob {
 
     /// A copy in one piece, which no one else can change.
     pub(crate) fn copy(&self, root: &Root) -> Result<Bytes> {
-        let (mut copy, mut end) = (Buffer::zeroed(self.len())?, 0);
-        for piece in self.0.iter().flat_map(|s| s.chunks(UNINTERRUPTED_BYTES)) {
-            root.check_abort()?;
-            copy[end..end + piece.len()].copy_from_slice(piece);
-            end += piece.len();
-        }
-        Ok(Bytes::from_owner(copy))
+        stream::copy(self, &|| root.check_abort())
     }
 }
 
@@ -63,17 +55,8 @@ impl Stream for Blob {
         Blob::len(self)
     }
 
-    fn read_at(&self, mut buffer: &mut [u8], mut offset: usize) -> Result<()> {
-        for segment in &self.0 {
-            let rest = segment.get(offset..).unwrap_or_default();
-            let (now, later) = buffer.split_at_mut(rest.len().min(buffer.len()));
-            now.copy_from_slice(&rest[..now.len()]);
-            if later.is_empty() {
-                break;
-            }
-            (buffer, offset) = (later, offset.saturating_sub(segment.len()));
-        }
-        Ok(())
+    fn read_at(&self, buffer: &mut [u8], offset: usize) -> Result<()> {
+        stream::read_across(&self.0, buffer, offset)
     }
 }
 
@@ -90,7 +73,7 @@ pub(crate) enum Source {
     Borrowed(Blob),
     /// In memory of our own.
     Owned(Blob),
-    /// A part of the state that is read a piece at a time.
+    /// Read a piece at a time, as from an accelerator. Only a part of the state is ever lent.
     Streamed(Arc<dyn Stream>),
     File {
         path: PathBuf,
@@ -109,6 +92,16 @@ pub(crate) enum Source {
 }
 
 impl Source {
+    /// The caller's data, laid end to end.
+    pub(crate) fn of_parts(parts: Vec<Part>) -> Self {
+        match parts.iter().all(|part| matches!(part, Part::Memory(_))) {
+            true => Self::Borrowed(Blob(
+                parts.into_iter().filter_map(Part::in_memory).collect(),
+            )),
+            false => Self::Streamed(Arc::new(Joined(parts))),
+        }
+    }
+
     /// Where the content lies in the root, if it was given as a handle.
     pub(crate) fn handle(&self) -> Option<Location> {
         match self {

@@ -302,7 +302,8 @@ impl Writer {
         })
     }
 
-    fn await_late_check(&mut self) -> Result<()> {
+    /// Returns once the resumed artifacts are all in the root, and verified.
+    pub(crate) fn await_late_check(&mut self) -> Result<()> {
         if let Some(late) = &self.late {
             late.finish()?;
             // For the names of what it has fetched.
