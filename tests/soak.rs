@@ -15,13 +15,15 @@ use common::{Worker, say, worker_root};
 use fastrand::Rng;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions as Until, waitid};
 use stepkeep::{Adapter, Artifact, Artifacts, Capture, Checkpoint, Config, Error, Identity};
-use stepkeep::{Looper, Plan, Result, Tensor};
+use stepkeep::{Looper, Plan, Result, SnapshotMode, Tensor, Verify};
 
 const STEPS: usize = 120;
 /// Enough for an object of its own.
 const LARGE: usize = 256 << 10;
 /// Enough for direct I/O, with a tail that is no whole block.
 const DIRECT: usize = (1 << 20) + 4097;
+/// Little enough to share a pack with a small artifact, which then has to be moved out of it.
+const PACKED: usize = 200_000;
 
 fn noise(label: &str, cursor: usize, len: usize) -> Vec<u8> {
     let mut bytes = vec![0; len];
@@ -37,7 +39,8 @@ fn hidden(cursor: usize) -> Tensor {
 
 /// Panics unless a generation holds just what `cursor` steps make. Fails if a read does.
 fn compare(cursor: usize, state: &Tensor, artifacts: &Artifacts) -> Result<()> {
-    assert!(*state == hidden(cursor) && artifacts.len() == cursor + 1);
+    assert!(*state == hidden(cursor) && artifacts.len() == cursor + 2);
+    assert!(artifacts.require("packed")?.read()? == noise("packed", cursor, PACKED));
     assert!(artifacts.require("latest")?.read()? == noise("latest", cursor, DIRECT));
     for layer in 1..=cursor {
         assert!(artifacts.require(&layer.to_string())?.read()? == noise("layer", layer, 500));
@@ -45,8 +48,8 @@ fn compare(cursor: usize, state: &Tensor, artifacts: &Artifacts) -> Result<()> {
     Ok(())
 }
 
-/// Each step replaces a large tensor and a large artifact, and adds a small one.
-struct Job(usize);
+/// Each step renews a large tensor, replaces two artifacts, and adds a small one.
+struct Job(usize, Tensor);
 
 impl Adapter for Job {
     type State = (usize, Tensor);
@@ -57,7 +60,11 @@ impl Adapter for Job {
 
     fn capture(&mut self) -> Result<Capture<Self::State>> {
         say(format_args!("begun {}", self.0));
-        Ok(Capture::new((self.0, hidden(self.0))).with_artifacts([
+        Ok(Capture::new((self.0, self.1.clone())).with_artifacts([
+            (
+                "packed".into(),
+                Artifact::bytes(noise("packed", self.0, PACKED)),
+            ),
             (
                 self.0.to_string(),
                 Artifact::bytes(noise("layer", self.0, 500)),
@@ -75,7 +82,7 @@ impl Adapter for Job {
     }
 
     fn committed(&mut self, artifacts: Artifacts) {
-        say(format_args!("durable {}", artifacts.len() - 1));
+        say(format_args!("durable {}", artifacts.len() - 2));
     }
 
     fn takes_committed_late(&self) -> bool {
@@ -88,10 +95,17 @@ fn work(root: &Path) {
         let looper = Looper::new(Plan::numbered("layer", STEPS)?);
         let looper = looper.stop_on_signals([stepkeep::Signal::Term])?;
         say("opening 0");
-        let checkpoint = Checkpoint::open(Config::new(root).keep_every(50))?;
-        let mut job = Job(0);
+        let config = (Config::new(root).keep_every(50))
+            .snapshot([SnapshotMode::Copy, SnapshotMode::Borrow][fastrand::usize(..2)])
+            .verify([Verify::Eager, Verify::Lazy][fastrand::usize(..2)]);
+        let checkpoint = Checkpoint::open(config)?;
+        let mut job = Job(0, hidden(0));
         let _ = looper.with(checkpoint).run(&mut job, |job, _| {
             job.0 += 1;
+            match fastrand::bool() {
+                true => job.1 = hidden(job.0),
+                false => job.1.bytes_mut()?.copy_from_slice(hidden(job.0).bytes()),
+            }
             Ok(())
         })?;
         Ok(job.0)

@@ -1,11 +1,12 @@
-"""Nothing is read before the accelerators are idle, and their generators are saved."""
+"""Accelerators are waited for, their tensors move in pieces, and their generators are saved."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
 import stepkeep
 import torch
-from stepkeep._tensors import torch_backend
+from stepkeep._tensors import allocation, streams, torch_backend
 from stepkeep._values import global_rng
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -140,6 +141,75 @@ def test_every_dtype_is_restored_under_deterministic_algorithms(resumed):
         torch.use_deterministic_algorithms(False)
     for name, tensor in state.items():
         assert back[name].dtype == tensor.dtype and torch.equal(back[name].view(torch.uint8), noise)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def device(request, monkeypatch):
+    """A device whose tensors are streamed. The CPU is passed off as one."""
+    find = torch_backend.find
+
+    def find_elsewhere(tensor, where):
+        found = find(tensor, where)
+        return found._replace(view=found.view._replace(device="elsewhere"))
+
+    monkeypatch.setattr(torch_backend, "find", find_elsewhere)
+    monkeypatch.setattr(torch_backend, "plain", lambda tensor: None)
+    monkeypatch.setattr(allocation, "_is_on_host", lambda device: False)
+    return request.param
+
+
+@pytest.mark.parametrize("interval", [1, 2])
+@pytest.mark.parametrize("keywords", [{}, {"staging_bytes": "100KB"}, {"background": False}])
+def test_large_tensors_leave_in_small_pieces_on_the_loops_thread(
+    root, monkeypatch, device, keywords, interval
+):
+    pieces, fetch = [], streams._fetch
+
+    def note_and_fetch(flat, offset, size):
+        pieces.append((size, threading.get_ident()))
+        return fetch(flat, offset, size)
+
+    monkeypatch.setattr(streams, "_fetch", note_and_fetch)
+    matrix = torch.rand(2049, 1025, device=device)
+    layer = {"w": matrix, "transposed": matrix.t(), "bias": matrix[0], "v": matrix[:99].half()}
+    with stepkeep.Run(root, 3, interval=interval, rng=False, **keywords) as run:
+        run.start()
+        for step in range(2):
+            run.state["x"] = matrix.clone().t()
+            run.artifacts[str(step)] = given = {name: t.clone() for name, t in layer.items()}
+            run.boundary(step)
+            for tensor in (run.state["x"], *given.values()):
+                tensor.zero_()
+        run.flush()
+        snapshot = stepkeep.load(root, device)
+        run.boundary(2)
+    assert torch.equal(snapshot.state["x"], matrix.t()) and snapshot.state["x"].stride(0) == 1
+    for stored in snapshot.artifacts.values():
+        assert all(torch.equal(t, layer[name]) for name, t in stored.tensors(device=device).items())
+    assert max(size for size, _ in pieces) == 2 << 20
+    assert sum(size for size, _ in pieces) > 3 * matrix.nbytes
+    assert {thread for _, thread in pieces} == {threading.get_ident()}
+
+
+def test_resume_writes_large_tensors_in_pieces_and_falls_back_over_damage(
+    root, monkeypatch, device
+):
+    saved = [torch.rand(1025, 1, 513, device=device).permute(2, 1, 0) for _ in range(2)]
+    with stepkeep.Run(root, 2, rng=False) as run:
+        for step in run:
+            run.state["x"] = saved[step.index]
+    newest = saved[1].permute(2, 1, 0).cpu().numpy().tobytes()
+    [damaged] = [path for path in (root / "objects").iterdir() if path.read_bytes() == newest]
+    damaged.chmod(0o644)
+    damaged.write_bytes(bytes(len(newest)))
+
+    made, writer = [], streams.writer
+    monkeypatch.setattr(streams, "writer", lambda t, order: made.append(t) or writer(t, order))
+    with stepkeep.Run(root, 2, rng=False) as run:
+        assert run.cursor == 1 and run.state["x"] is made[1]
+        assert torch.equal(run.state["x"], saved[0]) and run.state["x"].stride(0) == 1
+        for _ in run:
+            run.state["x"] = saved[1]
 
 
 @needs_cuda

@@ -162,3 +162,18 @@ def test_path_from_a_snapshot_outlives_the_snapshot(root):
         for _ in run:
             run.artifacts.update(a=b"packed", b=b"together")
     assert stepkeep.load(root).artifacts["a"].path().read_bytes() == b"packed"
+
+
+def test_popitem_takes_the_oldest_and_clear_removes_all_without_reading(root, monkeypatch):
+    with stepkeep.Run(root, 2) as run:
+        run.start()
+        run.artifacts.update(dict.fromkeys("abc", b"x"))
+        run.boundary(0)
+        name, stored = run.artifacts.popitem()
+        assert (name, stored.read()) == ("a", b"x")
+        monkeypatch.setattr(type(run.artifacts), "__getitem__", None)
+        run.artifacts.clear()
+        with pytest.raises(KeyError):
+            run.artifacts.popitem()
+        run.boundary(1)
+    assert not stepkeep.load(root).artifacts

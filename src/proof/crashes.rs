@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::explorer::Explorer;
 use super::scenarios::{NO_OMISSION, Scenario, copied, eventful};
 use super::script::Script;
+use super::trial::Trial;
 use super::{Outcome, report, states_wanted};
 
 #[derive(Default)]
@@ -57,4 +58,37 @@ fn power_cut_at_any_call_and_again_in_recovery_loses_nothing() {
         stored.len(),
     ));
     assert!(states.len() >= wanted && nested > wanted / 10);
+}
+
+#[test]
+fn power_cut_loses_nothing_in_a_compaction_or_a_lazy_resume() {
+    let (mut tally, seeds) = (Tally::default(), states_wanted() as u64 / 20_000);
+    for seed in 0..seeds {
+        let cases: [(Scenario, _); 3] = [
+            (eventful, Script::with_dead_pack(seed)),
+            (eventful, Script::new(seed).verifying_lazily()),
+            (copied, Script::new(seed).verifying_lazily()),
+        ];
+        for (number, (scenario, script)) in cases.into_iter().enumerate() {
+            let outcome = tally.explore(scenario, script, 1);
+            outcome.unwrap_or_else(|why| panic!("seed {seed}, case {number}: {why}"));
+        }
+    }
+    report(format_args!(
+        "{} distinct crash states from {} runs that compact or resume lazily",
+        tally.states.len(),
+        tally.runs
+    ));
+}
+
+#[test]
+fn script_with_a_dead_pack_does_compact_it() {
+    let trial = Trial::fresh(&Arc::new(Script::with_dead_pack(0)));
+    let mut attempt = trial.start(&trial.machine.process()).unwrap();
+    let is_alone = [1, 2].map(|cursor| {
+        attempt.run_to(cursor).unwrap();
+        let alive = attempt.handle.artifacts().require("alive").unwrap();
+        alive.entry.at.is_whole()
+    });
+    assert_eq!(is_alone, [false, true]);
 }

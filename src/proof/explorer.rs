@@ -15,9 +15,9 @@ use crate::sys::sync::lock;
 
 /// The crash states of one script. Clones share them.
 #[derive(Clone)]
-pub(super) struct Explorer(Arc<Mutex<ObjectHealth>>);
+pub(super) struct Explorer(Arc<Mutex<Findings>>);
 
-struct ObjectHealth {
+struct Findings {
     rng: Rng,
     /// Seeded losses are drawn at each point until so many in a row gave a known state.
     patience: usize,
@@ -31,7 +31,7 @@ struct ObjectHealth {
 
 impl Explorer {
     pub(super) fn new(seed: u64, patience: usize) -> Self {
-        Self(Arc::new(Mutex::new(ObjectHealth {
+        Self(Arc::new(Mutex::new(Findings {
             rng: Rng::with_seed(seed),
             patience,
             signer: Signer::default(),
@@ -132,7 +132,7 @@ impl Explorer {
     }
 }
 
-impl ObjectHealth {
+impl Findings {
     fn draw(&mut self, trial: &Trial) -> bool {
         let loss = Loss::Seeded(self.rng.u64(..));
         self.check(trial, loss)

@@ -13,7 +13,7 @@ use super::ROOT;
 use crate::limits::SMALL_BYTES;
 use crate::sys::sim::{Direct, Locks, Loss, Machine};
 use crate::test_support::noise;
-use crate::{Config, Interval, Plan, Tensor, Value};
+use crate::{Config, Interval, Plan, SnapshotMode, Tensor, Value, Verify};
 
 pub(super) const STEPS: usize = 6;
 pub(super) const NAMES: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
@@ -45,6 +45,9 @@ pub(super) struct Script {
     pub(super) threads: bool,
     /// Whether artifacts are given by `hand_over`, and not by `capture`.
     pub(super) hands_over: bool,
+    /// Whether commits borrow the state, which the job then changes at random.
+    pub(super) borrows: bool,
+    verify: Verify,
     /// The steps from one commit to the next.
     interval: usize,
     keep_last: usize,
@@ -60,18 +63,18 @@ pub(super) fn source(content: usize) -> String {
 
 impl Script {
     pub(super) fn new(seed: u64) -> Self {
-        Self::build(seed, 0)
+        Self::build(seed, 0, 0)
     }
 
     /// Also has a large tensor and a large artifact, which make every check slower.
     pub(super) fn with_large_data(seed: u64) -> Self {
-        Self::build(seed, 1)
+        Self::build(seed, 1, SMALL_BYTES)
     }
 
     /// Commits in the background, on real threads. One in seven has several large artifacts,
     /// since only those are hashed and written side by side.
     pub(super) fn for_threads(seed: u64) -> Self {
-        let script = Self::build(seed, if seed % 7 == 1 { 4 } else { 0 });
+        let script = Self::build(seed, if seed % 7 == 1 { 4 } else { 0 }, SMALL_BYTES);
         // Room for a part of a large step, or of a small one, or for all.
         let budgets = [150, 2 * SMALL_BYTES + 8192, 16 * SMALL_BYTES];
         let mut rng = Rng::with_seed(!seed);
@@ -94,16 +97,43 @@ impl Script {
         }
     }
 
-    fn build(seed: u64, large_contents: usize) -> Self {
-        let (mut rng, large) = (Rng::with_seed(seed), large_contents > 0);
+    /// Has a pack in which only a tiny artifact stays alive.
+    pub(super) fn with_dead_pack(seed: u64) -> Self {
+        Self::build(seed, 3, SMALL_BYTES - 1)
+    }
+
+    /// Lends a large tensor to commits on real threads.
+    pub(super) fn borrowing(seed: u64) -> Self {
+        Self {
+            threads: true,
+            background: true,
+            borrows: true,
+            ..Self::with_large_data(seed)
+        }
+    }
+
+    pub(super) fn verifying_lazily(self) -> Self {
+        let verify = Verify::Lazy;
+        Self { verify, ..self }
+    }
+
+    fn build(seed: u64, large_contents: usize, large_len: usize) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let large = large_contents > 0 && large_len >= SMALL_BYTES;
         let len = |content| match content {
-            _ if content < large_contents => SMALL_BYTES,
+            _ if content < large_contents => large_len,
             _ => 40 + 30 * content,
         };
         let stock: Vec<Bytes> = (0..STOCK).map(|c| noise(c as u64, len(c)).into()).collect();
         let mut edits: Vec<_> = (0..STEPS).map(|_| edits(&mut rng)).collect();
         if large {
             edits[2].push(("large", Some((0, Given::Bytes))));
+        } else if large_contents > 0 {
+            let dead = [("dead 0", 0), ("dead 1", 1), ("dead 2", 2)];
+            let given = dead.into_iter().chain([("alive", STOCK - 1)]);
+            edits[0] =
+                (given.map(|(name, content)| (name, Some((content, Given::Bytes))))).collect();
+            edits[1] = dead.map(|(name, _)| (name, None)).into();
         }
 
         let mut expected = vec![(Value::Null, BTreeMap::new())];
@@ -129,6 +159,8 @@ impl Script {
             expected,
             threads: false,
             hands_over: false,
+            borrows: false,
+            verify: Verify::Eager,
             interval: 1,
             keep_last: [2, 2, 3][rng.usize(..3)],
             keep_every: [3, 4, STEPS][rng.usize(..3)],
@@ -143,6 +175,8 @@ impl Script {
             .keep_every(self.keep_every)
             .interval(Interval::steps(self.interval).unwrap())
             .background(self.background)
+            .snapshot([SnapshotMode::Copy, SnapshotMode::Borrow][usize::from(self.borrows)])
+            .verify(self.verify)
             .staging_bytes(self.staging_bytes)
     }
 
@@ -161,7 +195,7 @@ impl Script {
     pub(super) fn machine(&self, locks: Locks) -> Machine {
         let machine = Machine::new(locks).oversleeping(Duration::from_millis(2500));
         // Large data would take thousands of the simulated disk's tiny blocks.
-        let direct = match self.stock[0].len() < SMALL_BYTES {
+        let direct = match self.stock[0].len() < 1024 {
             true => [
                 Direct::Works,
                 Direct::Works,

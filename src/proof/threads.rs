@@ -68,6 +68,8 @@ struct Case {
     schedule: u64,
     /// A position in [`MUTATIONS`].
     mutation: Option<usize>,
+    /// Whether commits borrow the state, and resumes verify lazily.
+    borrows: bool,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
@@ -94,12 +96,16 @@ impl Case {
             script: seed,
             schedule: seed,
             mutation: None,
+            borrows: false,
         }
     }
 
     fn run_here(self) -> Findings {
         let explorer = Explorer::new(self.schedule, 1);
-        let script = Script::for_threads(self.script);
+        let script = match self.borrows {
+            true => Script::borrowing(self.script).verifying_lazily(),
+            false => Script::for_threads(self.script),
+        };
         let fails_calls = self.script % 8 >= 6;
         let mut hashed = 0;
         let (outcome, turns) = run_scheduled(self.schedule, LOOP, || {
@@ -208,6 +214,27 @@ fn power_cut_at_any_call_of_any_thread_loses_nothing() {
         }
     }
     assert_eq!(all.iter().map(|findings| findings.writers).max(), Some(4));
+}
+
+#[test]
+fn power_cut_loses_nothing_under_a_borrowed_commit_or_a_late_check() {
+    // These are a busy run, one of four writers, and one whose calls fail.
+    let seeds = (0..states_wanted() as u64 / 80_000 + 1).flat_map(|n| [0, 5, 6].map(|s| 8 * n + s));
+    let check = |seed| {
+        let borrows = true;
+        Case {
+            borrows,
+            ..Case::new(seed)
+        }
+        .check()
+    };
+    let all: Vec<_> = seeds.map(check).collect();
+    let states: HashSet<_> = all.iter().flat_map(|findings| &findings.states).collect();
+    report(format_args!(
+        "{} schedules that borrow and resume lazily: {} distinct crash states",
+        all.len(),
+        states.len()
+    ));
 }
 
 #[test]

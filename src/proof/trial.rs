@@ -86,6 +86,7 @@ impl Trial {
             lends: process.env().host.cores() > 0,
             lent_memory: Vec::new(),
             lent_files: Vec::new(),
+            borrowed: None,
         };
         let looper = Looper::new(self.script.plan.clone()).with(checkpoint);
         let run = looper.start(&mut job)?;
@@ -134,6 +135,8 @@ pub(super) struct Job {
     /// What the checkpoint may use only until the boundary returns.
     lent_memory: Vec<SharedMemory>,
     lent_files: Vec<String>,
+    /// The tensor that a commit has borrowed.
+    borrowed: Option<Tensor>,
 }
 
 impl Job {
@@ -171,8 +174,13 @@ impl Job {
             && let Value::List(fields) = &mut state
             && let Value::Tensor(tensor) = &mut fields[1]
         {
-            let bytes = self.lend_memory(tensor.bytes());
-            *tensor = Tensor::from_bytes(tensor.dtype(), tensor.shape(), bytes)?;
+            if self.trial.script.borrows {
+                *tensor = Tensor::from_vec(tensor.shape(), tensor.bytes().to_vec())?;
+                self.borrowed = Some(tensor.clone());
+            } else {
+                let bytes = self.lend_memory(tensor.bytes());
+                *tensor = Tensor::from_bytes(tensor.dtype(), tensor.shape(), bytes)?;
+            }
         }
         Ok(state)
     }
@@ -192,6 +200,11 @@ impl Job {
 
     /// Spoils all that was lent, as a job does that uses its buffers and files again.
     fn take_back(&mut self) {
+        let mut rng = fastrand::Rng::with_seed(self.trial.script.seed + self.done as u64);
+        if let Some(mut tensor) = self.borrowed.take().filter(|_| rng.bool()) {
+            let bytes = tensor.bytes_mut().unwrap();
+            bytes[rng.usize(..bytes.len())] ^= 1;
+        }
         for memory in self.lent_memory.drain(..) {
             memory.overwrite(b"the next step's");
         }

@@ -3,10 +3,14 @@
 mod adapters;
 mod artifacts;
 mod background;
+mod borrowing;
+mod compaction;
 mod damage;
 mod going_on;
+mod growth;
 mod handover;
 mod identity;
+mod lazy;
 mod lifecycle;
 mod mirror;
 mod moving_memory;
@@ -247,6 +251,13 @@ fn stored(machine: &Machine) -> BTreeMap<PathBuf, Vec<u8>> {
 
 fn object_path(digest: Digest) -> PathBuf {
     Path::new(ROOT).join(store::object_name(digest))
+}
+
+/// The bytes that these calls read from objects.
+fn bytes_read(calls: &std::sync::Mutex<Vec<Call>>) -> usize {
+    let calls = calls.lock().unwrap();
+    let reads = calls.iter().filter(|call| call.is(Op::Read, "objects"));
+    reads.map(|call| call.len).sum()
 }
 
 /// Opens a root in a simulated world, where there is nothing to watch.

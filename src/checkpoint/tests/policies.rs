@@ -266,3 +266,30 @@ fn nan_is_stored_faithfully_unless_the_finite_check_refuses_it_by_name() {
         }
     }
 }
+
+#[test]
+fn overhead_interval_commits_as_often_as_its_share_allows() {
+    let within = |share: &str| config().background(false).interval(share.parse().unwrap());
+    // One commit of 10 s measures the cost. The second fits 1.5% from 1,333 s on.
+    assert_eq!(timed(within("overhead:1.5%"), 100, 10).2, "1 14 20");
+    assert_eq!(timed(within(" 2.5 % "), 100, 10).2, "1 8 12 16 20");
+    assert_eq!(
+        timed(within("Overhead: 10%"), 100, 10).2.split(' ').count(),
+        20
+    );
+    let half = Interval::overhead(0.5).unwrap();
+    assert_eq!(half.to_string().parse::<Interval>().unwrap(), half);
+    for text in [
+        "overhead:0.01",
+        "overhead:0%",
+        "overhead:100%",
+        "-1%",
+        "nan%",
+        "%",
+    ] {
+        assert_says(
+            text.parse::<Interval>().unwrap_err(),
+            &[text, "`overhead:1%`"],
+        );
+    }
+}
