@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--rounds", type=int, metavar="N", help="how many to take the median of (default: 3)")
     add("--scale", type=float, metavar="X", help="multiplies the amount of data (default: 1)")
     add("--quick", action="store_true", help="a smoke test: --scale 0.004 --rounds 1")
-    add("--folder", type=Path, metavar="DIR", help="on the disk to measure, with 20 GiB free")
+    add("--folder", type=Path, metavar="DIR", help="on the disk to measure, with 30 GiB free")
     add("--out", type=Path, metavar="DIR", help="for the results (default: target/compare/results)")
     add("--report", type=Path, metavar="JSON", help="only writes the report and the chart of this")
     # These two are acted on by the shell script.

@@ -19,6 +19,8 @@ class Contender:
     """Whether an S3 server runs beside its trial."""
     verifies: bool = False
     """Whether a resume checks every byte. Only such resumes are timed."""
+    cold_readers: tuple[str, ...] = ()
+    """The readers of `cold_resume.py` that can read its root."""
     checksums: str
     fsyncs: str
 
@@ -29,6 +31,7 @@ STEPKEEP = Contender(
     saver="stepkeep.Stepkeep",
     options={"background": False},
     verifies=True,
+    cold_readers=("stepkeep",),
     checksums="BLAKE3",
     fsyncs="files and folders",
 )
@@ -38,6 +41,12 @@ STEPKEEP_BACKGROUND = replace(
     label="stepkeep, background",
     options={"background": True},
     background=True,
+)
+STEPKEEP_BORROWING = replace(
+    STEPKEEP_BACKGROUND,
+    name="stepkeep-borrowing",
+    label="stepkeep, background, borrowing",
+    options={"snapshot": "borrow"},
 )
 STEPKEEP_UNWATCHED = replace(
     STEPKEEP,
@@ -79,6 +88,7 @@ HAND_ROLLED = Contender(
     name="hand-rolled",
     label="hand-rolled, a file per step",
     saver="hand_rolled.HandRolled",
+    cold_readers=("hand", "bare"),
     checksums="no",
     fsyncs="files and folders",
 )

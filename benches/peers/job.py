@@ -5,29 +5,50 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
-from .workloads import MIB, STATE_TENSORS, Workload
+from .workloads import MIB, Workload
 
 Tensors: TypeAlias = dict[str, Any]
 
 
+class States:
+    """The continuation after any step: bf16 tensors of random words, no two of them equal."""
+
+    def __init__(self, workload: Workload, step: int = 0) -> None:
+        self.step = step
+        self.names = {f"hidden_{i}": i for i in range(workload.state_tensors)}
+        elements = workload.state_bytes // workload.state_tensors // 2
+        self._words = np.random.default_rng(0).integers(1 << 16, size=elements, dtype="u2")
+
+    def make(self, name: str, into: Any = None) -> Any:
+        tensor = torch.empty(len(self._words), dtype=torch.bfloat16) if into is None else into
+        number = self.step * len(self.names) + self.names[name]
+        # Through NumPy: torch's threads would go on spinning into the commit.
+        np.add(self._words, number, out=tensor.view(torch.uint16).numpy())
+        return tensor
+
+    def check(self, state: Mapping[str, Any]) -> None:
+        if state.keys() != self.names.keys() or not all(
+            tensor.dtype == torch.bfloat16
+            and torch.equal(tensor.view(torch.int16), self.make(name).view(torch.int16))
+            for name, tensor in state.items()
+        ):
+            raise RuntimeError("the resumed continuation differs from the saved one")
+
+
 class Job:
-    """It reuses its buffers, so that the process grows only by what a saver takes."""
+    """It keeps no old data, so that the process grows only by what a saver takes."""
 
     def __init__(self, workload: Workload, folder: Path) -> None:
         self.workload = workload
         torch.manual_seed(0)
-        elements = workload.state_bytes // STATE_TENSORS // 2
-        self.state: Tensors = {
-            f"hidden_{i}": torch.empty(elements, dtype=torch.bfloat16).normal_()
-            for i in range(STATE_TENSORS)
-        }
+        self.states = States(workload)
+        self.state: Tensors = {name: self.states.make(name) for name in self.states.names}
         self.new: dict[str, Tensors] = {}
         """The artifacts of the latest step, which the next step overwrites."""
         self.file = _make_file(folder / "file", workload.file_bytes)
-        # Changed through NumPy: torch's threads would go on spinning into the commit.
-        self._bits = [tensor.view(torch.int16).numpy() for tensor in self.state.values()]
         words = workload.artifact_bytes // workload.artifact_tensors // 4
         self._buffers = [
             {
@@ -37,12 +58,16 @@ class Job:
             for _ in range(workload.artifacts)
         ]
         # So that the pages, and the code that fills them, are in the baseline of memory.
-        self.advance(0)
+        self._make_artifacts(0)
 
     def advance(self, step: int) -> None:
-        if self.workload.state_changes:
-            for bits in self._bits:
-                bits += 1
+        self.states.step = step if self.workload.state_changes else 0
+        for name in self.state:
+            reused = None if self.workload.replaces_state else self.state[name]
+            self.state[name] = self.states.make(name, reused)
+        self._make_artifacts(step)
+
+    def _make_artifacts(self, step: int) -> None:
         for tensors in self._buffers:
             for tensor in tensors.values():
                 tensor.random_(-(2**31), 2**31)
@@ -50,12 +75,7 @@ class Job:
 
     def check(self, state: Mapping[str, Any], artifacts: set[str]) -> None:
         """Raises unless a resume gave this continuation, bit for bit, and every artifact's name."""
-        if state.keys() != self.state.keys() or not all(
-            state[name].dtype == saved.dtype
-            and torch.equal(state[name].view(torch.int16), saved.view(torch.int16))
-            for name, saved in self.state.items()
-        ):
-            raise RuntimeError("the resumed continuation differs from the saved one")
+        self.states.check(state)
         expected = {name for step in range(self.workload.steps) for name in self._names(step)}
         if artifacts != expected | ({self.file.name} if self.file else set()):
             raise RuntimeError("the resumed artifacts are not those that were saved")

@@ -66,3 +66,10 @@ def _activity(folder: Path) -> tuple[int, int]:
         return int(stat.split()[_IN_FLIGHT]), int(stat.split()[_DISCARDED])
     except (OSError, IndexError):
         return 0, 0
+
+
+def drop_from_cache(root: Path) -> None:
+    os.sync()
+    for path in filter(Path.is_file, root.rglob("*")):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

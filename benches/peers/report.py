@@ -3,7 +3,17 @@
 from collections.abc import Iterable, Sequence
 
 from . import targets
-from .results import Figure, Results, blocked, blocked_but_last, written
+from .results import (
+    Figure,
+    Results,
+    bare_read,
+    blocked,
+    blocked_but_last,
+    cold_resume,
+    each_commit,
+    each_until_written,
+    written,
+)
 from .sections import Section
 from .workloads import MIB
 
@@ -21,11 +31,15 @@ _TIMES: list[tuple[str, Figure, float, int]] = [
     ("blocked, s", blocked, 1, 3),
     ("without the last commit, s", blocked_but_last, 1, 3),
     ("until written, s", lambda trial: sum(trial.durable_s or []) or None, 1, 2),
+    ("a commit blocks, s", each_commit, 1, 3),
+    ("a commit until written, s", each_until_written, 1, 2),
     ("first commit, ms", lambda trial: trial.blocked_s[0], 1e-3, 1),
     ("last, ms", lambda trial: trial.blocked_s[-1], 1e-3, 1),
     ("open and close, ms", lambda trial: trial.open_and_close_s, 1e-3, 0),
     ("first resume, s", lambda trial: trial.first_resume_s, 1, 3),
     ("warm resume, s", lambda trial: trial.resume_s, 1, 3),
+    ("cold resume, s", cold_resume, 1, 2),
+    ("bare read, s", bare_read, 1, 2),
 ]
 """Columns: the heading, the figure, its unit and its decimals."""
 _BYTES: list[tuple[str, Figure, float, int]] = [

@@ -23,6 +23,8 @@ class Trial:
     first_resume_s: float | None = None
     """What was written by direct I/O is not in the cache then."""
     resume_s: float | None = None
+    cold_resume_s: dict[str, float] = field(default_factory=dict)
+    """By reader."""
     written_bytes: list[int] | None = None
     reported_bytes: int | None = None
     uploaded_bytes: int | None = None
@@ -45,6 +47,24 @@ def blocked(trial: Trial) -> float:
 
 def blocked_but_last(trial: Trial) -> float:
     return sum(trial.blocked_s[:-1])
+
+
+def each_commit(trial: Trial) -> float:
+    """The median of the time blocked, without the last commit."""
+    return median(trial.blocked_s[:-1])
+
+
+def each_until_written(trial: Trial) -> float | None:
+    return None if trial.durable_s is None else median(trial.durable_s[:-1])
+
+
+def cold_resume(trial: Trial) -> float | None:
+    """By the contender's own reader."""
+    return next(iter(trial.cold_resume_s.values()), None)
+
+
+def bare_read(trial: Trial) -> float | None:
+    return trial.cold_resume_s.get("bare")
 
 
 def written(trial: Trial) -> int | None:

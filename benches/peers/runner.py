@@ -14,6 +14,7 @@ from . import machine
 from .contenders import Contender
 from .results import Results, Trial, blocked
 from .sections import Section
+from .workloads import MIB
 
 HOME = Path(__file__).resolve().parents[2] / "target" / "compare"
 """Where `benches/compare` puts what it builds."""
@@ -64,8 +65,15 @@ def _saver(section: Section, contender: Contender, folder: Path) -> Trial:
     (folder / "order.json").write_text(json.dumps(order))
 
     def measure(**variables: str) -> Trial:
+        if section.workload.replaces_state:
+            # Or the heap grows by half the state, whoever saves it.
+            variables["MALLOC_MMAP_THRESHOLD_"] = str(MIB)
         _process(sys.executable, "-m", f"{__package__}.trial", folder, **variables)
-        return Trial(**json.loads((folder / "trial.json").read_text()))
+        trial = Trial(**json.loads((folder / "trial.json").read_text()))
+        for reader in contender.cold_readers if section.times_cold_resume else ():
+            command = sys.executable, "-m", f"{__package__}.cold_resume", folder, reader
+            trial.cold_resume_s[reader] = float(_process(*command, **variables))
+        return trial
 
     if not contender.server:
         return measure()

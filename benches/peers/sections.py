@@ -14,6 +14,7 @@ class Section:
     contenders: tuple[c.Contender, ...]
     """The disk drifts, so those whose ratio is tight are neighbours."""
     times_resume: bool = False
+    times_cold_resume: bool = False
     once: bool = False
     """For a section that counts bytes, which do not drift."""
 
@@ -24,8 +25,13 @@ _DENSE = (
     *(*c.ASYNC_PEERS, c.GPTQMODEL, c.TORCH_SAVE, c.DCP, c.ORBAX, c.STEPKEEP_UNWATCHED),
 )
 _EXPERTS = (c.HAND_ROLLED, *_OURS, c.GPTQMODEL, c.HAND_ROLLED_FILES, c.STEPKEEP_UNWATCHED)
+_LARGE = (
+    *(c.HAND_ROLLED, c.STEPKEEP, c.DURABLE_FLOOR, c.COPY_FLOOR, c.STEPKEEP_BORROWING),
+    *(c.STEPKEEP_BACKGROUND, c.ORBAX_ASYNC_TUNED, c.DCP_ASYNC_TUNED),
+)
 
 SECTIONS = (
+    Section("large", "Large", w.LARGE, _LARGE, times_cold_resume=True),
     Section("dense", "Dense", w.DENSE, _DENSE, times_resume=True),
     Section("experts", "Experts", w.EXPERTS, _EXPERTS),
     Section("over-budget", "Four times the staging budget", w.OVER_BUDGET, _OURS),

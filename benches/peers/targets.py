@@ -1,12 +1,22 @@
 """The speed that stepkeep aims for, and whether a run reached it."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import mean, median
 
 from . import contenders as c
 from .contenders import Contender
-from .results import Figure, Results, Trial, blocked, blocked_but_last, written
+from .results import (
+    Figure,
+    Results,
+    Trial,
+    bare_read,
+    blocked,
+    blocked_but_last,
+    cold_resume,
+    each_commit,
+    written,
+)
 from .workloads import KIB, MIB, in_units
 
 _MODES = {"blocking": c.STEPKEEP, "background": c.STEPKEEP_BACKGROUND}
@@ -41,6 +51,20 @@ def _speed(results: Results) -> Iterator[Row]:
         if ratios is None:
             return Row(measure, target)
         return Row(measure, target, _spread(ratios), ratios[0] <= times)
+
+    def large(ours: Contender, other: Contender, figure: Figure = each_commit) -> _Pair:
+        return _Pair("large", ours, other, other.label, figure)
+
+    ours, measure = c.STEPKEEP_BORROWING, "Large, borrowing: time blocked"
+    yield within(measure, large(ours, c.COPY_FLOOR), 0.1)
+    for peer in (c.ORBAX_ASYNC_TUNED, c.DCP_ASYNC_TUNED):
+        yield less(measure, large(ours, peer), 20)
+    ours, measure = c.STEPKEEP, "Large, blocking: time blocked (either target)"
+    yield less(measure, large(ours, c.HAND_ROLLED), 2)
+    yield within(measure, large(ours, c.DURABLE_FLOOR), 1.1)
+    measure, pair = "Large, cold resume, verified", large(ours, c.HAND_ROLLED, cold_resume)
+    yield less(measure, pair, 1.2)
+    yield within(measure, replace(pair, name="a bare read", other_figure=bare_read), 1.2)
 
     ours, measure = c.STEPKEEP, "Dense, blocking: time blocked"
     yield less(measure, _Pair("dense", ours, c.GPTQMODEL, "GPTQModel"), 16)
@@ -82,14 +106,15 @@ class _Pair:
     other: Contender
     name: str
     figure: Figure = blocked
+    other_figure: Figure | None = None
 
     def ratios(self, results: Results) -> list[float] | None:
         """Ours over the other's: of the medians, and then within each round."""
-        both = self.ours, self.other
-        ours, other = (results.median(self.section, each, self.figure) for each in both)
+        both = (self.ours, self.figure), (self.other, self.other_figure or self.figure)
+        ours, other = (results.median(self.section, *each) for each in both)
         if ours is None or other is None:
             return None
-        rounds = (results.rounds(self.section, each, self.figure) for each in both)
+        rounds = (results.rounds(self.section, *each) for each in both)
         return [ours / other, *(a / b for a, b in zip(*rounds, strict=False))]
 
 
@@ -178,5 +203,9 @@ def _memory(results: Results) -> Iterator[Row]:
             staged = min(new, section.workload.staging_bytes or new) if ours.background else 0
             measure = f"{section.title}, {mode}: extra memory"
             yield _at_most(measure, results.median(name, ours, extra), staged + 32 * MIB, in_units)
+    if (large := results.sections.get("large")) is not None:
+        used = results.median("large", c.STEPKEEP_BORROWING, extra)
+        limit = large.workload.state_bytes
+        yield _at_most("Large, borrowing: extra memory", used, limit / 20, in_units)
     measure = "A large file artifact: extra memory"
     yield _at_most(measure, _worst(results, "large-file", extra), 64 * MIB, in_units)

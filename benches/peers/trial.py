@@ -55,6 +55,8 @@ def measure(contender: Contender, workload: Workload, folder: Path, times_resume
     uploaded_bytes = saver.uploaded_bytes
     kept_bytes = sum(path.stat().st_size for path in root.rglob("*") if path.is_file())
 
+    # A resume needs room for a state of its own.
+    job.state.clear()
     # This also warms the cache.
     first_resume_s = _resume(saver, job)
     timed = times_resume and contender.verifies

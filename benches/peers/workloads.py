@@ -5,7 +5,6 @@ from typing import Self
 
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 KEEP_LAST = 2
-STATE_TENSORS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +12,10 @@ class Workload:
     steps: int
     state_bytes: int
     """The continuation, as bf16 tensors."""
+    state_tensors: int = 16
     state_changes: bool = True
+    replaces_state: bool = False
+    """Whether a step makes new tensors, and does not write into the old ones."""
     artifacts: int = 0
     """How many each step adds."""
     artifact_bytes: int = 0
@@ -45,6 +47,7 @@ class Workload:
 
     def __str__(self) -> str:
         changes = "changes in place" if self.state_changes else "never changes"
+        changes = "is replaced by each step" if self.replaces_state else changes
         text = f"{self.steps} steps. The continuation has {in_units(self.state_bytes)}"
         text += f" and {changes}."
         if self.artifacts:
@@ -74,3 +77,12 @@ OVER_BUDGET = Workload(steps=8, state_bytes=256 * MIB, staging_bytes=64 * MIB)
 UNCHANGED = Workload(steps=4, state_bytes=DENSE.state_bytes, state_changes=False)
 # Two steps, because the last one never commits in the background.
 LARGE_FILE = Workload(steps=2, state_bytes=256 * KIB, file_bytes=8 * GIB)
+# The fifth step is not counted: it ends the run, and so its commit blocks in every mode.
+LARGE = Workload(
+    steps=5,
+    state_bytes=6 * GIB,
+    state_tensors=256,
+    replaces_state=True,
+    artifacts=1,
+    artifact_bytes=128 * MIB,
+)

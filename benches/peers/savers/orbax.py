@@ -29,10 +29,6 @@ class Orbax(Saver):
         self._manager = self._open()
         self._artifacts: dict[str, Any] = {}
         self._staged: dict[str, Any] = {}
-        self._state = {
-            name: tensor.view(torch.int16).numpy().view(jnp.bfloat16)
-            for name, tensor in job.state.items()
-        }
 
     def _open(self) -> Any:
         options = ocp.CheckpointManagerOptions(
@@ -51,11 +47,15 @@ class Orbax(Saver):
             self._artifacts[name] = {key: tensor.numpy().copy() for key, tensor in tensors.items()}
 
     def commit(self, step: int) -> None:
-        state = self._state
+        state = {
+            name: tensor.view(torch.int16).numpy().view(jnp.bfloat16)
+            for name, tensor in self.job.state.items()
+        }
         if self._background and not self._copies:
-            state = self._staged = self._staged or {k: np.empty_like(a) for k, a in state.items()}
-            for name, array in self._state.items():
-                np.copyto(state[name], array)
+            self._staged = self._staged or {k: np.empty_like(a) for k, a in state.items()}
+            for name, array in state.items():
+                np.copyto(self._staged[name], array)
+            state = self._staged
         tree = {"state": state, "artifacts": self._artifacts}
         self._manager.save(step, args=ocp.args.PyTreeSave(tree))
 
@@ -64,6 +64,7 @@ class Orbax(Saver):
 
     def close(self) -> None:
         self._manager.close()
+        self._staged = {}
 
     @contextmanager
     def resume(self) -> Iterator[Resumed]:

@@ -33,7 +33,7 @@ class Stepkeep(Saver):
         with self._run as run:
             for step in run:
                 yield
-                run.state.update(self.job.state)
+                run.state["hidden"] = self.job.state
                 run.artifacts.update(self.job.new)
                 if self.job.file and step.index == 0:
                     run.artifacts[self.job.file.name] = self.job.file
@@ -54,7 +54,7 @@ class Stepkeep(Saver):
     @contextmanager
     def resume(self) -> Iterator[Resumed]:
         with stepkeep.Run(self.root, resume="required", **self._keywords) as run:
-            yield dict(run.state), set(run.artifacts)
+            yield run.state["hidden"], set(run.artifacts)
             # Off the clock.
             for name, saved in self.job.new.items():
                 stored = run.artifacts[name].tensors()

@@ -64,7 +64,8 @@ class Distributed(Everything):
     @contextmanager
     def resume(self) -> Iterator[Resumed]:
         reader = dcp.FileSystemReader(self.path(self.job.workload.steps - 1))
-        tree = {"state": {name: torch.zeros_like(t) for name, t in self.job.state.items()}}
+        states = self.job.states
+        tree = {"state": {name: states.make(name).zero_() for name in states.names}}
         dcp.load(tree, storage_reader=reader, no_dist=True)
         keys = [key.split(".") for key in reader.read_metadata().state_dict_metadata]
         yield tree["state"], {key[1] for key in keys if key[0] == "artifacts"}
