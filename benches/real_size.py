@@ -85,7 +85,7 @@ def commands(folder: Path) -> None:
     print(f"load takes {python('stepkeep.load(root).cursor', root)[1]} MiB")
     report("export", root, "--partial", "--out", folder / "out")
     report("push", root, mirror)
-    report("pull", mirror, folder / "pulled")
+    report("pull", folder / "pulled", mirror)
     report("rewind", root, "--to", 1, "--yes")
     (root / "CURRENT").unlink()
     report("repair", root, "--yes")
