@@ -46,16 +46,21 @@ def test_state_itself_takes_a_tuple_as_a_key(resumed, root, rng):
     assert resumed(state, rng=rng) == state == stepkeep.load(root).state
 
 
+def stored_tree(root):
+    """A state without tensors, before its records are decoded."""
+    return _native.load(root).state.read(None)
+
+
 def test_type_that_the_program_registered_keeps_its_codec(resumed, root, monkeypatch):
     monkeypatch.setattr(registry, "by_type", {})
     stepkeep.register(PosixPath, "test.path", lambda path: path.name, Path)
     assert resumed({"path": Path("a/b")}) == {"path": Path("b")}
-    assert _native.load(root).state["path"].name == "test.path"
+    assert stored_tree(root)["path"].name == "test.path"
 
 
 def test_keys_that_the_tree_has_need_no_record(resumed, root):
     resumed({"old": {"a": 1, 2: 3, False: 4}, "set": {10, 9, "b"}})
-    tree = _native.load(root).state
+    tree = stored_tree(root)
     assert tree["old"] == {"a": 1, 2: 3, False: 4} and tree["set"].value == ["b", 10, 9]
 
 

@@ -314,6 +314,6 @@ def test_tensor_whose_storage_was_released_is_refused(root, left, as_artifact):
 
 def test_broken_invariant_of_the_package_is_not_blamed_on_the_caller():
     raw = stepkeep._native.RawTensor("U8", [1], [0], "cpu", b"x", None)
-    raw.move_into(bytearray(1))
+    raw.move_into(None, bytearray(1))
     with pytest.raises(stepkeep.InternalError, match="already taken; this is a bug in stepkeep"):
-        raw.move_into(bytearray(1))
+        raw.move_into(None, bytearray(1))
