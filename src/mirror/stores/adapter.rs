@@ -1,8 +1,9 @@
 //! Blocking calls over an `object_store` client, which an abort or a time limit can end.
 
 use std::fmt;
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, OnceLock};
@@ -13,11 +14,13 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use object_store::path::Path;
 use object_store::{GetOptions, GetResult, GetResultPayload, ObjectStore, ObjectStoreExt};
 use tokio::runtime::{Builder, Runtime};
+use tokio::task::spawn_blocking;
 use tracing::instrument::WithSubscriber;
 use tracing::subscriber::NoSubscriber;
 
-use super::failure::{Secrets, is_absence, is_from_server};
+use super::failure::{Secrets, is_absence, is_from_server, wrap};
 use crate::error::{Outage, interruption};
+use crate::sys::buffer::Buffer;
 use crate::{Error, Result};
 
 /// How often a call looks whether it should give up.
@@ -176,20 +179,28 @@ pub(super) fn path(key: &str) -> io::Result<Path> {
     Path::parse(key).map_err(io::Error::other)
 }
 
-/// Appends chunks until there are `limit` bytes, however many a server sends.
+/// Reads the bytes that were announced, but no more than `limit`, however many a server sends.
 pub(super) async fn read(found: GetResult, limit: usize) -> object_store::Result<Bytes> {
-    if let GetResultPayload::File(..) = found.payload {
-        return found.bytes().await;
+    let Range { start, end } = found.range;
+    let len = limit.min(end.saturating_sub(start) as usize);
+    // A piece is mapped, since each thread's heap would keep the pieces that were freed.
+    let mut bytes = Buffer::zeroed(len).map_err(wrap)?;
+    match found.payload {
+        GetResultPayload::File(file, _) => {
+            let read = move || file.read_exact_at(&mut bytes, start).map(|()| bytes);
+            let bytes = spawn_blocking(read).await?.map_err(wrap)?;
+            Ok(Bytes::from_owner(bytes))
+        }
+        GetResultPayload::Stream(mut chunks) => {
+            let mut filled = 0;
+            while filled < len
+                && let Some(chunk) = chunks.try_next().await?
+            {
+                filled += (&mut bytes[filled..]).write(&chunk).map_err(wrap)?;
+            }
+            Ok(Bytes::from_owner(bytes).slice(..filled))
+        }
     }
-    let expected = found.range.end.saturating_sub(found.range.start) as usize;
-    let mut bytes = Vec::with_capacity(expected.min(limit));
-    let mut chunks = found.into_stream();
-    while bytes.len() < limit
-        && let Some(chunk) = chunks.try_next().await?
-    {
-        bytes.extend_from_slice(&chunk);
-    }
-    Ok(bytes.into())
 }
 
 impl Drop for Adapter {
