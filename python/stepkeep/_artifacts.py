@@ -114,15 +114,25 @@ def check(name: object, value: object) -> None:
         raise refuse(("artifacts", name), f"is a {type_name(value)}; {kinds}")
 
 
-def to_native(name: str, value: Artifact, streams: Streams | None) -> _native.Artifact:
-    """Converts an artifact, without a copy where it can. It first waits for accelerators."""
-    check(name, value)
+def to_native(
+    artifacts: Mapping[str, Artifact], streams: Streams | None
+) -> list[tuple[str, _native.Artifact | None]]:
+    """Converts checked artifacts, without a copy where it can. It first waits for accelerators."""
+    if any(map(is_mutable, artifacts.values())):
+        torch_backend.synchronize()
+    return [(name, _convert(name, value, streams)) for name, value in artifacts.items()]
+
+
+def is_mutable(value: Artifact) -> bool:
+    return isinstance(value, dict | bytearray | memoryview | Mapping)
+
+
+def _convert(name: str, value: Artifact, streams: Streams | None) -> _native.Artifact:
     if isinstance(value, Stored):
         return _native.Artifact.of_stored(value._handle)
     if isinstance(value, Frozen):
         return _native.Artifact.of_file(value.path, True)
     if isinstance(value, dict | Mapping):
-        torch_backend.synchronize()
         tensors = [
             (k, raw_tensor(k, tensor, (("artifacts", name), k), streams))
             for k, tensor in value.items()
@@ -130,8 +140,6 @@ def to_native(name: str, value: Artifact, streams: Streams | None) -> _native.Ar
         return _native.Artifact.of_tensors(tensors)
     if isinstance(value, os.PathLike):
         return _native.Artifact.of_file(value, False)
-    if not isinstance(value, bytes):
-        torch_backend.synchronize()
     view = memoryview(value)
     return _native.Artifact.of_bytes(view if view.c_contiguous and view.ndim else view.tobytes())
 

@@ -44,6 +44,7 @@ def check_text(text: str, where: KeyPath) -> str:
 
 def check_name(name: str, what: str) -> None:
     """Refuses a name that is too long. `what` is a phrase such as "an artifact's name"."""
-    if (size := len(check_text(name, what).encode())) > MAX_NAME_BYTES:
+    size = len(name if name.isascii() else check_text(name, what).encode())
+    if size > MAX_NAME_BYTES:
         why = f"has {size} bytes, above the limit of {MAX_NAME_BYTES}"
         raise refuse(what, f"{why}: {name[:40]!r}…")

@@ -39,9 +39,10 @@ class AdapterJob(Job):
     def capture(self) -> tuple[object, Changes]:
         match self._adapter.capture():
             case (state, Mapping() as artifacts):
-                changes: Changes = [
-                    (n, _artifacts.to_native(n, a, self.streams)) for n, a in artifacts.items()
-                ]
+                artifacts = dict(artifacts)
+                for name, value in artifacts.items():
+                    _artifacts.check(name, value)
+                changes = _artifacts.to_native(artifacts, self.streams)
                 return self._pack(state, {}), changes
         raise Invalid("an adapter's capture() must return (state, a mapping of all artifacts)")
 

@@ -3,7 +3,7 @@
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -160,9 +160,7 @@ class Artifacts(MutableMapping[str, Any]):
     def has_mutable_values(self) -> bool:
         """Whether deferred work could still be filling something that waits to be taken."""
         with self._lock:
-            return any(
-                isinstance(v, bytearray | memoryview | Mapping) for v in self._assigned.values()
-            )
+            return any(map(_artifacts.is_mutable, self._assigned.values()))
 
     def hand_over(
         self, cursor: int, streams: Streams | None
@@ -171,8 +169,7 @@ class Artifacts(MutableMapping[str, Any]):
         with self._lock:
             changes: list[tuple[str, _native.Artifact | None]]
             changes = [(name, None) for name in self._removed]
-            values = self._assigned | self._paths
-            changes += [(n, _artifacts.to_native(n, value, streams)) for n, value in values.items()]
+            changes += _artifacts.to_native(self._assigned | self._paths, streams)
             self._names.update(dict.fromkeys(self._assigned, cursor))
             self._taking.update(self._assigned)
             self._removed.clear()

@@ -10,7 +10,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use indexmap::IndexMap;
 
 use super::artifact_file;
@@ -50,6 +50,20 @@ struct Content<'a> {
     blob: &'a Blob,
     /// Whether they are the caller's.
     borrowed: bool,
+}
+
+impl Content<'_> {
+    /// The bytes, if they can go into a pack without a copy.
+    fn as_own_piece(&self) -> Option<&Bytes> {
+        match &self.blob.0[..] {
+            [bytes] if !self.borrowed => Some(bytes),
+            _ => None,
+        }
+    }
+
+    fn bytes_to_copy(&self) -> usize {
+        self.as_own_piece().map_or(self.blob.len(), |_| 0)
+    }
 }
 
 /// A small artifact: its position among the items, its bytes, and where its name lies now.
@@ -285,7 +299,7 @@ impl<'a> Batch<'a> {
         while !small.is_empty() {
             let mut copied = 0;
             let fits = |(_, content, _): &&Small| {
-                copied += usize::from(content.borrowed) * content.blob.len();
+                copied += content.bytes_to_copy();
                 copied <= COPIED_BYTES
             };
             let (now, later) = small.split_at(small.iter().take_while(fits).count());
@@ -302,19 +316,21 @@ impl<'a> Batch<'a> {
         packed: &mut HashMap<Digest, Location>,
     ) -> Result<Vec<(usize, Location)>> {
         let root = &self.workspace.root;
-        let own = |(_, Content { blob, borrowed }, _): &Small| {
+        let lens = small.iter().map(|(_, content, _)| content.bytes_to_copy());
+        let rooms = self.writer.room_for_copies(lens.collect());
+        let own = |((_, content, _), mut copy): (&Small, BytesMut)| {
             root.check_abort()?;
-            let bytes = match &blob.0[..] {
-                [bytes] if !borrowed => bytes.clone(),
-                _ => blob.copy(root)?,
-            };
+            let bytes = content.as_own_piece().cloned().unwrap_or_else(|| {
+                (content.blob.0.iter()).for_each(|piece| copy.extend_from_slice(piece));
+                copy.freeze()
+            });
             Ok((Digest::of(&bytes), bytes))
         };
-        let owned: Result<Vec<_>> = self.hashers.map(small, own).into_iter().collect();
+        let owned = (self.hashers).try_map(small.iter().zip(rooms).collect(), own)?;
 
         let mut packs: Vec<(Blob, usize)> = Vec::new();
         let (mut slots, mut placed, mut waiting) = (HashMap::new(), Vec::new(), Vec::new());
-        for (&(position, _, before), (digest, bytes)) in small.iter().zip(owned?) {
+        for (&(position, _, before), (digest, bytes)) in small.iter().zip(owned) {
             let len = bytes.len() as u64;
             let content = ObjectRef { digest, len };
             let known = (before.into_iter().chain([Location::whole(content)]))

@@ -1,10 +1,12 @@
 //! Writing objects into the workspace: several at once, and past the page cache where that works.
 
 use std::collections::HashSet;
-use std::io;
 use std::path::Path;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::{io, mem};
+
+use bytes::BytesMut;
 
 use super::draft::Blob;
 use crate::error::IoContext;
@@ -37,6 +39,8 @@ pub(crate) struct ObjectWriter {
     refused: AtomicBool,
     /// Aligned memory for bytes that are not, at most one for each thread.
     spare: Mutex<Vec<Buffer>>,
+    /// Memory for copies of small artifacts. Touching new memory would cost more than the copy.
+    copies: Mutex<BytesMut>,
     /// The digests of a sample of each recent stream.
     samples: Mutex<HashSet<Digest>>,
 }
@@ -48,8 +52,21 @@ impl ObjectWriter {
             threads: Pool::new("stepkeep-write", if cores == 0 { 0 } else { THREADS })?,
             refused: AtomicBool::new(false),
             spare: Mutex::default(),
+            copies: Mutex::default(),
             samples: Mutex::default(),
         })
+    }
+
+    /// Empty buffers with these capacities. They reuse the memory of the last call's, if those
+    /// have all been dropped.
+    pub(super) fn room_for_copies(&self, lens: Vec<usize>) -> Vec<BytesMut> {
+        let mut free = lock(&self.copies);
+        free.reserve(lens.iter().sum());
+        let take = |len| {
+            let rest = free.split_off(len);
+            mem::replace(&mut *free, rest)
+        };
+        lens.into_iter().map(take).collect()
     }
 
     pub(crate) fn write(&self, workspace: &Workspace, blob: &Blob) -> Result<Written> {
@@ -257,6 +274,16 @@ mod tests {
     use crate::sys::sim::{Direct, Locks, Machine, Op};
     use crate::sys::stream::FileRange;
     use crate::test_support::noise;
+
+    #[test]
+    fn memory_for_copies_is_reused_only_once_it_is_free() {
+        let writer = ObjectWriter::new(0).unwrap();
+        let start = |rooms: &[BytesMut]| rooms[0].as_ptr();
+        let first = start(&writer.room_for_copies(vec![3000, 0, 5000]));
+        let in_use = writer.room_for_copies(vec![4000, 4000]);
+        assert_eq!((start(&in_use), in_use[1].capacity()), (first, 4000));
+        assert_ne!(start(&writer.room_for_copies(vec![4000])), first);
+    }
 
     /// Writes and copies blobs of awkward sizes and cuts. Returns whether direct I/O was refused.
     fn round_trips(path: &Path, env: Env, threads: usize) -> bool {
