@@ -132,3 +132,20 @@ def test_capture_that_gives_up_what_it_lists_loses_nothing_to_the_trial(root, in
             job.new = {**dict(job.new), step.name: b"done"}
     saved = stepkeep.load(root)
     assert sorted(saved.state["names"]) == sorted(saved.artifacts) == ["0", "1", "2", "3"]
+
+
+def test_mapping_that_makes_its_artifacts_one_by_one_has_each_saved(root):
+    class Refilling(dict):
+        def items(self):
+            scratch = {}
+            for number, name in enumerate(self):
+                scratch["w"] = np.full(2, number)
+                yield name, scratch
+
+    job = Deaf()
+    job.artifacts = Refilling.fromkeys("abc", b"not this")
+    with stepkeep.Run(root, 1, adapter=job) as run:
+        run.start()
+        run.boundary(0)
+    saved = stepkeep.load(root).artifacts
+    assert [saved[name].tensors(framework="numpy")["w"][0] for name in "abc"] == [0, 1, 2]

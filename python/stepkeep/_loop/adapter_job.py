@@ -39,10 +39,11 @@ class AdapterJob(Job):
     def capture(self) -> tuple[object, Changes]:
         match self._adapter.capture():
             case (state, Mapping() as artifacts):
-                artifacts = dict(artifacts)
+                changes: Changes = []
+                # One by one: the mapping may make each value only when it is asked for.
                 for name, value in artifacts.items():
                     _artifacts.check(name, value)
-                changes = _artifacts.to_native(artifacts, self.streams)
+                    changes += _artifacts.to_native({name: value}, self.streams)
                 return self._pack(state, {}), changes
         raise Invalid("an adapter's capture() must return (state, a mapping of all artifacts)")
 
