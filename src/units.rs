@@ -84,7 +84,12 @@ pub(crate) fn ambiguity(text: &str) -> Option<String> {
 /// [`Error::Invalid`] for anything else. That includes `4G`, which programs read in both ways.
 pub fn parse_size(text: &str) -> Result<usize> {
     let size = text.trim();
-    let bytes = parse_size::parse_size(size).ok();
+    // The parser rounds these digits up past the largest number, which gives 0 or a panic.
+    let digits = size.replace(|c: char| !c.is_ascii_digit(), "");
+    let wraps = (digits.split_once(&u64::MAX.to_string())).is_some_and(|(_, r)| !r.is_empty());
+    let bytes = (!wraps)
+        .then(|| parse_size::parse_size(size).ok())
+        .flatten();
     let advice = match bytes.and_then(|bytes| usize::try_from(bytes).ok()) {
         Some(_) if size.ends_with(|last: char| "KMGTPE".contains(last.to_ascii_uppercase())) => {
             format!("write `{size}B` for powers of 1,000, or `{size}iB` for powers of 1,024")
@@ -174,7 +179,10 @@ mod tests {
             ["4096", "4GB", " 4 gb ", "4GiB", "1.5KiB", "0"].map(|t| parse_size(t).unwrap());
         let giga = 1_000_000_000;
         assert_eq!(sizes, [4096, 4 * giga, 4 * giga, 4 << 30, 1536, 0]);
-        for text in ["", "GB", "-1GB", "1,5GB", "4 gigs", "99999EB"] {
+        assert_eq!(parse_size(&usize::MAX.to_string()).unwrap(), usize::MAX);
+        let wrapping = ["184467440737095516159", "1.844_67440737095516155GB"];
+        let malformed = ["", "GB", "-1GB", "1,5GB", "4 gigs", "99999EB"];
+        for text in malformed.into_iter().chain(wrapping) {
             assert_says(parse_size(text).unwrap_err(), &["`4GB`"]);
         }
     }
