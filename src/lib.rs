@@ -59,6 +59,7 @@ mod test_support;
 #[doc(hidden)]
 pub mod binding {
     pub use crate::checkpoint::{UnreadState, load_lazily};
+    pub use crate::devices::placement::DeviceCounter;
     pub use crate::error::ChangedWhileBorrowed;
     pub use crate::state::allocator::{Allocation, Allocator};
     pub use crate::state::tensor::Layout;

@@ -13,9 +13,10 @@ use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, fs};
 
-use stepkeep::devices::{Gpu, Topology};
+use stepkeep::devices::{DeviceCheck, Gpu, Topology};
 use stepkeep::state::Device;
-use stepkeep::{Config, Error, Outcome};
+use stepkeep::{Adapter, Artifacts, Capture, Checkpoint, Config, Error, Identity};
+use stepkeep::{Looper, Outcome, Plan, Tensor};
 
 const IN_CHILD: &str = "STEPKEEP_TEST_STAND_IN_DRIVERS";
 
@@ -233,6 +234,80 @@ fn resume_from(stored: Gpu, mut step: impl FnMut(&AtomicBool)) -> stepkeep::Resu
         step(&IN_USE);
         Ok(())
     })
+}
+
+/// A state with a tensor that it holds twice, and a device.
+struct Placed((Tensor, Tensor, Device));
+
+impl Adapter for Placed {
+    type State = (Tensor, Tensor, Device);
+
+    fn identity(&self) -> stepkeep::Result<Identity> {
+        Ok(Identity::new())
+    }
+
+    fn capture(&mut self) -> stepkeep::Result<Capture<Self::State>> {
+        Ok(Capture::new(self.0.clone()))
+    }
+
+    fn restore(&mut self, state: Self::State, _: Artifacts) -> stepkeep::Result<()> {
+        self.0 = state;
+        Ok(())
+    }
+}
+
+/// Saves a state on `device`, of as many GPUs as that takes. Returns where `any` resumes it, and
+/// the root's journal.
+fn moved(device: Device, map: &[(Device, Device)]) -> stepkeep::Result<(Device, String)> {
+    let root = tempfile::tempdir().unwrap();
+    let tensor = Tensor::from_vec([1], vec![1_u8])?.with_device(device.clone());
+    let job = &mut Placed((tensor.clone(), tensor, device.clone()));
+    let mut attempt = |config| {
+        let checkpoint = Checkpoint::open(config)?;
+        let (handle, looper) = (
+            checkpoint.handle(),
+            Looper::new(Plan::numbered("layer", 1)?),
+        );
+        looper
+            .with(checkpoint)
+            .run(job, |_, _| Ok(()))
+            .map(|_| handle)
+    };
+    let gpus = (0..device.index().map_or(0, |last| last + 1)).map(|index| gpu(index, "c0"));
+    let config = Config::new(root.path()).watch(false);
+    attempt(
+        config
+            .clone()
+            .devices(gpus.fold(Topology::new(), Topology::with_gpu)),
+    )?;
+    let any = config
+        .device_check(DeviceCheck::Any)
+        .device_map(map.to_vec());
+    let expected = attempt(any.record_gpus_when(|| false))?.device_for(&device);
+    let (tensor, twin, named) = &job.0;
+    assert!(tensor.ptr_eq(twin) && tensor.device() == &expected && named == &expected);
+    let journal = fs::read_to_string(root.path().join("journal.jsonl")).unwrap();
+    Ok((expected, journal))
+}
+
+on_machine! {
+    any_moves_the_state_to_fewer_gpus_and_records_that: HEALTHY => {
+        let (device, journal) = moved(Device::cuda(3), &[]).unwrap();
+        assert_eq!(device, Device::cuda(1));
+        assert!(journal.contains("may not be bit-exact") && journal.contains("cuda:3 to cuda:1"));
+    }
+
+    any_moves_the_state_to_the_cpu_with_no_driver:
+    Machine { without: "cuda", loads: &[], ..HEALTHY } => {
+        assert_eq!(moved(Device::cuda(1), &[]).unwrap().0, Device::cpu());
+    }
+
+    a_map_moves_the_state_from_the_cpu_to_a_gpu_that_is_there:
+    Machine { loads: &["cuda", "nvml", "cuda", "nvml"], ..HEALTHY } => {
+        let to = |index| moved(Device::cpu(), &[(Device::cpu(), Device::cuda(index))]);
+        assert_eq!(to(1).unwrap().0, Device::cuda(1));
+        assert!(to(2).unwrap_err().to_string().contains("cuda:2, which this run does not have"));
+    }
 }
 
 const ONE_GPU: Machine = Machine {

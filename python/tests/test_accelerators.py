@@ -26,7 +26,7 @@ class Accelerator:
         self.used = self.used or [0]
 
     def device_count(self):
-        return 3
+        return len(self.generators)
 
     def memory_reserved(self, index):
         return int(index in self.used)
@@ -39,9 +39,9 @@ class Accelerator:
     def get_rng_state_all(self):
         return self.generators
 
-    def set_rng_state_all(self, states):
+    def set_rng_state(self, state, index):
         assert self.used, "torch would put it off"
-        self.generators = states
+        self.generators[index] = state
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_generators_of_the_devices_are_restored(install, root, kind):
         for step in run:
             step.skip()
     accelerator = install(kind, [])
-    accelerator.generators = None
+    accelerator.generators = [None] * 3
     with stepkeep.Run(root, 1, devices={}) as run:
         run.start()
     assert [state.item() for state in accelerator.generators] == [0, 1, 2]

@@ -12,6 +12,7 @@ use super::reporter::Reporter;
 use super::stored::{Artifacts, Stored};
 use crate::Result;
 use crate::monitor::Instruments;
+use crate::state::Device;
 use crate::store::Journal;
 use crate::sys::process_local::ProcessLocal;
 use crate::usage::Sampler;
@@ -75,6 +76,14 @@ impl CheckpointHandle {
     /// [`Storage`](crate::Error::Storage) if the folder cannot be made.
     pub fn scratch(&self) -> Result<PathBuf> {
         self.0.progress.reader.scratch()
+    }
+
+    /// Where this resume [puts](crate::Config::device_map) what the checkpoint had on `stored`.
+    /// The state's tensors and devices have been moved already, so this is for a device that the job
+    /// noted elsewhere, as in an artifact. It answers from [`Adapter::restore`](crate::Adapter::restore) on.
+    pub fn device_for(&self, stored: &Device) -> Device {
+        let placement = self.0.progress.placement.get();
+        placement.map_or_else(|| stored.clone(), |placement| placement.device_for(stored))
     }
 
     /// Says that a long step is advancing, so that it is not taken for stalled.

@@ -1,9 +1,10 @@
 //! How far a run has got, shared by the loop, its threads and its handles.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use super::stored::Artifacts;
+use crate::devices::Placement;
 use crate::store::{ArtifactReader, Receipt, Table};
 use crate::sys::sync::lock;
 
@@ -55,6 +56,8 @@ pub(super) struct Progress {
     counts_at_once: bool,
     /// The figures, and the artifacts that are durable in this root.
     state: Mutex<(Stats, Table)>,
+    /// Set just before a restore.
+    pub(super) placement: OnceLock<Placement>,
 }
 
 impl Progress {
@@ -63,6 +66,7 @@ impl Progress {
             reader: Arc::new(reader),
             counts_at_once,
             state: Mutex::default(),
+            placement: OnceLock::new(),
         }
     }
 

@@ -7,7 +7,7 @@ use super::damage::report_fallback;
 use super::identity::job::Job;
 use super::identity::{Identity, job};
 use super::stored::Artifacts;
-use crate::devices::Topology;
+use crate::devices::{Placement, Topology};
 use crate::looper::{Plan, StopReason};
 use crate::state::Value;
 use crate::state::allocator::Allocator;
@@ -45,7 +45,7 @@ pub fn load(root: impl AsRef<Path>) -> Result<Snapshot> {
 pub(super) fn load_in(path: &Path, env: Env) -> Result<Snapshot> {
     let root = Root::new(path, env)?;
     let (snapshot, mut loaded) = describe(&root, path, load_newest(&root)?)?;
-    let state = job::take_state(&root, &mut loaded)?;
+    let state = job::take_state(&root, &mut loaded, &Placement::default())?;
     Ok(Snapshot { state, ..snapshot })
 }
 
@@ -98,10 +98,11 @@ impl UnreadState {
         if let Some(state) = state {
             return Ok(state.clone());
         }
-        let allocate = || job::allocate_parts(&loaded.continuation, allocator);
+        let as_stored = &Placement::default();
+        let allocate = || job::allocate_parts(&loaded.continuation, allocator, as_stored);
         let parts = read_parts(root, &mut loaded.parts, allocate)?;
         Ok(state
-            .insert(job::decode_state(root, loaded, parts)?)
+            .insert(job::decode_state(root, loaded, parts, as_stored)?)
             .clone())
     }
 }

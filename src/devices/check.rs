@@ -5,8 +5,8 @@ use std::str::FromStr;
 
 use crate::{Error, Result};
 
-/// How alike the stored devices and this run's must be. It parses from and displays as `strict`
-/// or `same-model`.
+/// How alike the stored devices and this run's must be. It parses from and displays as `strict`,
+/// `same-model` or `any`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceCheck {
@@ -15,6 +15,9 @@ pub enum DeviceCheck {
     Strict,
     /// As `Strict`, but UUIDs and serial numbers may differ. Results may then not be bit-exact.
     SameModel,
+    /// Any devices will do, and the state is [moved](crate::Config::device_map) to them. Results
+    /// may then not be bit-exact.
+    Any,
 }
 
 impl FromStr for DeviceCheck {
@@ -26,8 +29,9 @@ impl FromStr for DeviceCheck {
         match letters.to_ascii_lowercase().as_str() {
             "strict" => Ok(Self::Strict),
             "samemodel" => Ok(Self::SameModel),
+            "any" => Ok(Self::Any),
             _ => Err(Error::invalid(format!(
-                "{text:?} is not a device check; use `strict` or `same-model`"
+                "{text:?} is not a device check; use `strict`, `same-model` or `any`"
             ))),
         }
     }
@@ -38,6 +42,7 @@ impl Display for DeviceCheck {
         f.pad(match self {
             Self::Strict => "strict",
             Self::SameModel => "same-model",
+            Self::Any => "any",
         })
     }
 }
@@ -64,7 +69,7 @@ mod tests {
     fn an_unknown_check_lists_the_known_ones() {
         assert_eq!(
             "off".parse::<DeviceCheck>().unwrap_err().to_string(),
-            "\"off\" is not a device check; use `strict` or `same-model`"
+            "\"off\" is not a device check; use `strict`, `same-model` or `any`"
         );
     }
 }

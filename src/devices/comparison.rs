@@ -6,17 +6,18 @@ use super::{DeviceCheck, Gpu, Topology};
 use crate::state::Device;
 use crate::{Difference, Error, Result};
 
-/// Whether the physical GPUs matched: false if only [`DeviceCheck::SameModel`] let them pass.
+/// Whether the devices matched: false if only a relaxed `check` let them pass.
 ///
 /// Otherwise [`Error::Mismatch`], with each difference that `check` does not allow.
 pub(crate) fn compare(stored: &Topology, current: &Topology, check: DeviceCheck) -> Result<bool> {
     let found = Found::between(stored, current);
     let advice = match check {
+        _ if found.layout.is_empty() && found.physical.is_empty() => return Ok(true),
+        DeviceCheck::Any => return Ok(false),
         _ if !found.layout.is_empty() => {
-            "resume with the same device pools and the same number and models of GPUs, or use \
-             another root"
+            "resume with the same device pools and the same number and models of GPUs, or set \
+             the device check to `any`, after which results may not be bit-exact"
         }
-        _ if found.physical.is_empty() => return Ok(true),
         DeviceCheck::SameModel => return Ok(false),
         DeviceCheck::Strict if uuids(stored) == uuids(current) && found.uuid_differs => {
             "these are the same GPUs in another order: put them back with CUDA_VISIBLE_DEVICES, \
@@ -39,7 +40,7 @@ pub(crate) fn compare(stored: &Topology, current: &Topology, check: DeviceCheck)
 
 #[derive(Default)]
 struct Found {
-    /// What no check allows.
+    /// What only `any` allows.
     layout: Vec<Difference>,
     /// UUIDs and serial numbers.
     physical: Vec<Difference>,
@@ -118,7 +119,7 @@ fn uuids(topology: &Topology) -> BTreeSet<&str> {
 
 #[cfg(test)]
 mod tests {
-    use super::DeviceCheck::{SameModel, Strict};
+    use super::DeviceCheck::{Any, SameModel, Strict};
     use super::*;
 
     /// One A100 for each letter, all in one pool.
@@ -145,15 +146,15 @@ mod tests {
     }
 
     #[test]
-    fn the_same_devices_match_physically_under_either_check() {
-        for check in [Strict, SameModel] {
+    fn the_same_devices_match_physically_under_every_check() {
+        for check in [Strict, SameModel, Any] {
             assert!(compare(&machine("ab"), &machine("ab"), check).unwrap());
             assert!(compare(&Topology::new(), &Topology::new(), check).unwrap());
         }
     }
 
     #[test]
-    fn four_gpus_do_not_resume_on_two() {
+    fn four_gpus_resume_on_two_only_under_any() {
         for check in [Strict, SameModel] {
             let (lines, advice) = refusal(&machine("abcd"), &machine("ab"), check);
             assert_eq!(
@@ -165,8 +166,9 @@ mod tests {
                     "devices.gpus.3: checkpoint has \"A100\", this run has nothing",
                 ]
             );
-            assert!(!advice.contains("same-model"));
+            assert!(advice.contains("`any`") && !advice.contains("same-model"));
         }
+        assert!(!compare(&machine("abcd"), &machine("ab"), Any).unwrap());
     }
 
     #[test]

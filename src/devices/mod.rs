@@ -24,11 +24,13 @@ mod discovery;
 #[cfg(feature = "cuda")]
 mod driver;
 mod gpu;
+pub(crate) mod placement;
 mod topology;
 
 pub use check::DeviceCheck;
 pub(crate) use comparison::compare;
 pub use gpu::Gpu;
+pub(crate) use placement::Placement;
 pub use topology::Topology;
 
 /// Whether the CUDA driver can be loaded. It is not initialised.

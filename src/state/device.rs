@@ -45,6 +45,13 @@ impl Device {
         self.index
     }
 
+    pub(crate) fn with_index(&self, index: u32) -> Self {
+        Self {
+            kind: self.kind.clone(),
+            index: Some(index),
+        }
+    }
+
     fn parse(tag: &str) -> Option<Self> {
         let (kind, index) = match tag.split_once(':') {
             // One spelling for each device: not `+1` or `01`.

@@ -247,6 +247,10 @@ impl Engine {
         }
     }
 
+    fn device_for(&self, stored: &str) -> PyResult<String> {
+        Ok(self.handle.device_for(&stored.parse().raise()?).to_string())
+    }
+
     fn streams(&self) -> Streams {
         Streams::new(self.calls.caller.clone())
     }

@@ -1,10 +1,11 @@
 //! Turns a run's keywords into the library's `Config`.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use pyo3::prelude::*;
-use stepkeep::devices::Topology;
+use stepkeep::devices::{DeviceCheck, Topology};
 use stepkeep::{Config, SnapshotMode};
 
 use crate::runtime::errors::Raise;
@@ -17,6 +18,9 @@ pub(crate) struct Settings {
     /// Whether the package is to lend the state's tensors to the commits.
     #[pyo3(get)]
     borrows: bool,
+    /// Whether a resume may move the state to other devices.
+    #[pyo3(get)]
+    moves_devices: bool,
 }
 
 #[derive(FromPyObject)]
@@ -33,6 +37,7 @@ struct Keywords {
     staging_bytes: Option<String>,
     devices: Option<Vec<(String, Vec<String>)>>,
     device_check: String,
+    device_map: Vec<(String, String)>,
     allow_changes: Vec<String>,
     deadline: String,
     deadline_margin: Option<Duration>,
@@ -60,13 +65,15 @@ impl Settings {
 
 impl Keywords {
     fn parse(self) -> stepkeep::Result<Settings> {
+        let device_check = self.device_check.parse()?;
         let mut config = Config::new(self.root)
             .resume(self.resume.parse()?)
             .verify(self.verify.parse()?)
             .interval(self.interval.parse()?)
             .keep_last(self.keep_last)
             .background(self.background)
-            .device_check(self.device_check.parse()?)
+            .device_check(device_check)
+            .device_counter(Arc::new(torch_device_count))
             .allow_changes(self.allow_changes)
             .deadline(self.deadline.parse()?)
             .on_commit_error(self.on_commit_error.parse()?)
@@ -74,6 +81,9 @@ impl Keywords {
             .memory_may_move(true)
             .checks_after_start(true)
             .watch(self.watch);
+        for (from, to) in self.device_map {
+            config = config.device_map([(from.parse()?, to.parse()?)]);
+        }
         if let Some(time) = self.stall_after {
             config = config.stall_after(time);
         }
@@ -101,6 +111,7 @@ impl Keywords {
             config,
             devices,
             borrows: borrows && self.background,
+            moves_devices: device_check == DeviceCheck::Any,
         })
     }
 }
@@ -131,4 +142,13 @@ fn torch_uses_cuda() -> bool {
             .is_truthy()
     };
     matches!(crate::runtime::interpreter::attach(ask), Some(Ok(true)))
+}
+
+fn torch_device_count(kind: &str) -> Option<u32> {
+    let ask = |py: Python| {
+        py.import("stepkeep._tensors.torch_backend")?
+            .call_method1("device_count", (kind,))?
+            .extract()
+    };
+    crate::runtime::interpreter::attach(ask)?.ok()?
 }

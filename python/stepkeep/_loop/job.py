@@ -34,6 +34,8 @@ class Job:
     def __init__(self, rng: bool) -> None:
         self.deferred = Deferred()
         self.streams: Streams | None = None
+        self.device_for: torch_backend.DeviceFor | None = None
+        """Set if a resume may move the state to other devices."""
         self._saves_rng = rng
         self._rng: dict[str, Any] | None = None
         self._ready = False
@@ -52,7 +54,7 @@ class Job:
     def before_steps(self) -> None:
         """Called after the caller's set-up code, which may have drawn random numbers."""
         if self._rng is not None:
-            global_rng.restore(self._rng)
+            global_rng.restore(self._rng, self.device_for)
         self._ready = True
 
     def after_step(self) -> None:
@@ -95,5 +97,5 @@ class Job:
         if self._saves_rng:
             if "rng" not in extras:
                 raise Mismatch("the checkpoint has no random state to restore; pass rng=False")
-            self._rng = decode(extras["rng"], "the random state")
-        return decode(state, "state"), extras
+            self._rng = decode(extras["rng"], "the random state", "cpu")
+        return decode(state, "state", device_for=self.device_for), extras

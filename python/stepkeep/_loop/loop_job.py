@@ -63,6 +63,7 @@ class LoopJob(Job):
             strict=strict,
             root=self._root,
             works_ahead=works_ahead,
+            device_for=engine.device_for,
         )
         self._rebuilding = store
         try:
@@ -78,7 +79,9 @@ class LoopJob(Job):
         """Scans the model now. Call `resume_changes` once the run has its steps."""
         self._check_untracked()
         engine = self._attempt.engine
-        self._store = ChangeStore(model, engine.scratch, lambda: engine.tick(None), replicas)
+        self._store = ChangeStore(
+            model, engine.scratch, lambda: engine.tick(None), replicas, engine.device_for
+        )
         return self._store
 
     def resume_changes(self, store: ChangeStore, plan: list[Row], cursor: int) -> None:

@@ -50,7 +50,10 @@ class Run:
             free, divided among the ranks on this machine.
         devices: The devices by role, such as `{"quantize": ["cuda:0"]}`. By default the visible
             GPUs are recorded once torch has initialised CUDA.
-        device_check: `"strict"`, or `"same-model"` to accept other cards of the same model.
+        device_check: `"strict"`, `"same-model"` to accept other cards of the same model, or `"any"`
+            to accept any devices, and move the state to them.
+        device_map: With `"any"`: where the state of a stored device goes, such as
+            `{"cuda:3": "cuda:0"}`. The others go by the rule in docs/devices.md.
         allow_changes: Paths of the identity that may differ, with `*` for one segment.
         on_commit_error: `"raise"`, or `"continue"` to warn on a full disk and try again later.
         check_finite: Whether to refuse a commit whose state has NaN or infinity.
@@ -94,6 +97,7 @@ class Run:
         staging_bytes: int | str | None = None,
         devices: Mapping[str, Iterable[object]] | None = None,
         device_check: str = "strict",
+        device_map: Mapping[Any, object] | None = None,
         allow_changes: Iterable[str] = (),
         on_commit_error: str = "raise",
         check_finite: bool = False,
@@ -123,6 +127,7 @@ class Run:
             staging_bytes=staging_bytes,
             devices=devices,
             device_check=device_check,
+            device_map=device_map,
             allow_changes=allow_changes,
             on_commit_error=on_commit_error,
             check_finite=check_finite,
@@ -136,6 +141,7 @@ class Run:
         )
         self._group = None if group is None else Group(group)
         self._attempt, self._borrows = Attempt(checked, self._group), checked.borrows
+        self._moves_devices = checked.moves_devices
         weakref.finalize(self, self._attempt.abandon).atexit = False
         self._plan = None if steps is None else plan_of(steps)
         self._identity = encode_identity(identity)
@@ -245,6 +251,8 @@ class Run:
     def _resume(self, plan: list[Row]) -> None:
         self._plan = plan
         self._job.streams = Streams(self._entered().streams(), self._borrows)
+        if self._moves_devices:
+            self._job.device_for = self._entered().device_for
         self._entered().start(weakref.proxy(self._job), plan, self._identity)
         if self._track_once_started is not None:
             self._track_once_started(plan, self.cursor)
@@ -346,6 +354,14 @@ class Run:
     def scratch(self) -> Path:
         """A private folder in the root. A later run removes it once this process has ended."""
         return self._entered().scratch()
+
+    def device_for(self, stored: object) -> str:
+        """Where this resume puts what the checkpoint had on the device `stored`, like `"cuda:0"`.
+
+        The state and a tracked model have been moved already, so this is for a device that the job
+        noted as text.
+        """
+        return self._entered().device_for(str(stored))
 
     @property
     def state(self) -> dict[Any, Any]:

@@ -53,6 +53,10 @@ def settings(root: str, **keywords: Any) -> _native.Settings:
             (of_type("a role in devices", role, str), [str(device) for device in _several(pool)])
             for role, pool in pools
         ]
+    moves = {} if keywords["device_map"] is None else keywords["device_map"]
+    keywords["device_map"] = [
+        (str(old), str(new)) for old, new in of_type("device_map", moves, Mapping).items()
+    ]
     return _native.Settings(keywords | {"root": root})
 
 

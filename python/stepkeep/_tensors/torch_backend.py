@@ -3,14 +3,18 @@
 import ctypes
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from .._errors import Error
 from .._key_path import KeyPath, refuse, type_name
 from .._native import RawTensor
+from . import numpy_backend
 from .layout import Found, View, dense_strides, order_of, span
+
+DeviceFor: TypeAlias = Callable[[str], str]
+"""Gives the device to which a resume moves what the checkpoint had on another."""
 
 _DTYPES = {
     "bool": "BOOL",
@@ -54,6 +58,15 @@ def uses_cuda() -> bool:
     """Whether torch has initialised NVIDIA's driver. `torch.cuda` also serves AMD's."""
     torch = loaded()
     return bool(torch and torch.cuda.is_initialized() and not torch.version.hip)
+
+
+def device_count(kind: str) -> int | None:
+    """How many devices of this kind torch has. None if the tag names no hardware of torch's."""
+    if kind in ("meta", numpy_backend.DEVICE):
+        return None
+    if (backend := getattr(require(), kind, None)) is None:
+        return 0
+    return backend.device_count() if hasattr(backend, "device_count") else None
 
 
 def accelerators() -> list[str]:
@@ -204,9 +217,14 @@ def build(raw: RawTensor, device: object = None) -> Any:
             if raw.dtype == "F4":
                 tensor = tensor.view(getattr(torch, _NAMES["F4"]))
         except (AssertionError, RuntimeError) as error:
-            raise Error(f"cannot restore a tensor to {target}: {error}") from error
+            raise cannot_restore("a tensor", target, error) from error
     raw.release()
     return tensor
+
+
+def cannot_restore(what: str, device: object, error: Exception) -> Error:
+    advice = 'if that device is gone, resume with device_check="any"'
+    return Error(f"cannot restore {what} to {device}: {error}; {advice}")
 
 
 def memory_of(dense: Any) -> Any:

@@ -30,10 +30,15 @@ class ChangeStore(ModuleStore):
     """Call `resume`, and then for each step either `load`, or `compare` and `save`."""
 
     def __init__(
-        self, model: Any, scratch: Scratch, tick: Callable[[], None], replicas: Any
+        self,
+        model: Any,
+        scratch: Scratch,
+        tick: Callable[[], None],
+        replicas: Any,
+        device_for: torch_backend.DeviceFor,
     ) -> None:
         """`replicas` is None, or a process group of equal models, of which rank 0's is saved."""
-        super().__init__(model, (), scratch, rebuilds=False, strict=True)
+        super().__init__(model, (), scratch, rebuilds=False, strict=True, device_for=device_for)
         self.is_described = True
         self._tick, self._replicas = tick, replicas
         self._is_saver = replicas is None or replicas.rank() == 0
@@ -162,7 +167,13 @@ class ChangeStore(ModuleStore):
 
     def _record(self, position: int) -> StepRecord:
         name = self._names[position]
-        return StepRecord(position=position, name=name, path=_NO_MODULE, is_described=True)
+        return StepRecord(
+            position=position,
+            name=name,
+            path=_NO_MODULE,
+            is_described=True,
+            device_for=self._device_for,
+        )
 
 
 def _registered(node: tree.Node) -> dict[str, Slot]:

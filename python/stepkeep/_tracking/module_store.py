@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 from .. import _native
 from .._artifacts import Stored
 from .._errors import Invalid, Mismatch
+from .._tensors.torch_backend import DeviceFor
 from .detection import fingerprints
 from .detection.metadata import slot_info
 from .detection.scan import Scan
@@ -42,6 +43,7 @@ class ModuleStore:
         *,
         rebuilds: bool,
         strict: bool,
+        device_for: DeviceFor,
         root: str = "",
         works_ahead: bool | None = False,
     ) -> None:
@@ -53,6 +55,7 @@ class ModuleStore:
         checks.refuse_partitioned(model, set(self._paths.values()))
         self._diagnostics = Diagnostics(strict=strict)
         self._root, self._work_ahead = root, WorkAhead(works_ahead, self._diagnostics)
+        self._device_for = device_for
         self._first = self._latest = Scan(model)
         self._befores: list[Scan] = []
         """The scans that the step being saved is compared with."""
@@ -228,7 +231,13 @@ class ModuleStore:
 
     def _record(self, position: int) -> StepRecord:
         name = self._names[position]
-        return StepRecord(position=position, name=name, path=self._paths[name], is_described=False)
+        return StepRecord(
+            position=position,
+            name=name,
+            path=self._paths[name],
+            is_described=False,
+            device_for=self._device_for,
+        )
 
     def _is_needed(self, record: StepRecord) -> bool:
         """Whether any of its other tensors is still the latest for its slot."""

@@ -8,6 +8,7 @@ from .._errors import Error
 from .._key_path import KeyPath, describe
 from .._native import Device, RawTensor, Record
 from .._tensors import allocation, numpy_backend, torch_backend
+from .._tensors.torch_backend import DeviceFor
 from . import generators, registry, stdlib
 from .missing import Incomplete, Missing, Unrestorable
 
@@ -16,19 +17,33 @@ Other: TypeAlias = Callable[[str, Any], object]
 
 
 def decode(
-    tree: object, root: KeyPath, device: object = None, *, other: Other | None = None
+    tree: object,
+    root: KeyPath,
+    device: object = None,
+    *,
+    other: Other | None = None,
+    device_for: DeviceFor | None = None,
 ) -> Any:
-    """Decodes `tree`, emptying its raw tensors. torch tensors go to `device`, if one is given."""
-    return Decoder(device, other=other).decode(tree, root)
+    """Decodes `tree`, emptying its raw tensors. torch tensors go to `device`, if one is given.
+
+    `device_for` is for the generators, whose devices are text to the library.
+    """
+    return Decoder(device, other=other, device_for=device_for).decode(tree, root)
 
 
 class Decoder:
     """Decodes one tree. With `partial`, a value that cannot be built becomes a `Missing`."""
 
     def __init__(
-        self, device: object, *, other: Other | None = None, partial: bool = False
+        self,
+        device: object,
+        *,
+        other: Other | None = None,
+        partial: bool = False,
+        device_for: DeviceFor | None = None,
     ) -> None:
         self._device, self._other, self._partial = device, other, partial
+        self._device_for = device_for
         self._built: dict[tuple[int, object], Any] = {}
         self._generators: dict[int, object] = {}
         self.missing: list[Unrestorable] = []
@@ -111,7 +126,10 @@ class Decoder:
         if name in generators.DECODERS:
             number, fields = value
             if number not in self._generators:
-                self._generators[number] = generators.DECODERS[name](self.decode(fields, where))
+                fields = self.decode(fields, where)
+                if name == "torch.Generator" and self._device_for is not None:
+                    fields = generators.moved(*fields, self._device_for(fields[0]))
+                self._generators[number] = generators.DECODERS[name](fields)
             return self._generators[number]
         if self._other is not None and name.startswith("stepkeep."):
             return self._other(name, self.decode(value, where))

@@ -1,5 +1,6 @@
 """The random generators that a program makes itself, as records of simpler values."""
 
+import hashlib
 import random
 import sys
 from collections.abc import Callable
@@ -50,6 +51,16 @@ def _refuse_global(value: object, *global_generators: object) -> None:
             "it is a global generator, and would come back as a separate one; rng=True saves "
             "those, so leave it out, or make a generator of your own"
         )
+
+
+def moved(device: str, state: bytes, target: str) -> tuple[str, bytes]:
+    """The fields of a `torch.Generator` that goes on at `target`."""
+    if device.partition(":")[0] == target.partition(":")[0]:
+        return target, state
+    # Each kind of device has its own algorithm. A seed from the state repeats no earlier draws.
+    seed = int.from_bytes(hashlib.blake2b(state, digest_size=8).digest())
+    generator = torch_backend.require().Generator(target).manual_seed(seed)
+    return target, bytes(generator.get_state().tolist())
 
 
 def _random(state: Any) -> object:

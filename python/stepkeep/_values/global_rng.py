@@ -6,6 +6,7 @@ from typing import Any
 
 from .._errors import Error
 from .._tensors import numpy_backend, torch_backend
+from .._tensors.torch_backend import DeviceFor
 
 
 def capture() -> dict[str, Any]:
@@ -21,17 +22,18 @@ def capture() -> dict[str, Any]:
     return states
 
 
-def restore(states: dict[str, Any]) -> None:
+def restore(states: dict[str, Any], device_for: DeviceFor | None = None) -> None:
+    """Without `device_for`, the devices must be those that the states are from."""
     for name, state in states.items():
         try:
-            _restore(name, state)
+            _restore(name, state, device_for)
         except Exception as error:
             raise Error(
                 f"the saved state of the {name} generator cannot be restored: {error}"
             ) from error
 
 
-def _restore(name: str, state: Any) -> None:
+def _restore(name: str, state: Any, device_for: DeviceFor | None) -> None:
     if name == "random":
         random.setstate(state)
     elif name == "numpy":
@@ -39,13 +41,28 @@ def _restore(name: str, state: Any) -> None:
     elif name == "torch":
         torch_backend.require().set_rng_state(state)
     elif name in ("cuda", "xpu"):
-        backend = getattr(torch_backend.require(), name)
-        if backend.device_count() != len(state):
-            raise Error(f"it is for {len(state)} GPUs, and {backend.device_count()} are visible")
-        # Now, or torch would put it off and let a seed from the set-up code win.
-        backend.init()
-        backend.set_rng_state_all(state)
+        _restore_on_gpus(name, state, device_for)
     elif name == "mps":
-        torch_backend.require().mps.set_rng_state(state)
+        if device_for is None or device_for("mps:0").startswith("mps"):
+            torch_backend.require().mps.set_rng_state(state)
     else:
         raise Error("this release does not know that generator")
+
+
+def _restore_on_gpus(kind: str, states: list[Any], device_for: DeviceFor | None) -> None:
+    backend = getattr(torch_backend.require(), kind)
+    if device_for is None and backend.device_count() != len(states):
+        raise Error(
+            f"it is for {len(states)} GPUs, and {backend.device_count()} are visible; "
+            'device_check="any" accepts that'
+        )
+    # Of several that move to one GPU, that GPU's own wins, and otherwise the first.
+    sources: dict[int, int] = {}
+    for old in range(len(states)):
+        new_kind, _, new = (device_for or str)(f"{kind}:{old}").partition(":")
+        if new_kind == kind and (int(new or 0) not in sources or new == str(old)):
+            sources[int(new or 0)] = old
+    for index, old in sources.items():
+        # Now, or torch would put it off and let a seed from the set-up code win.
+        backend.init()
+        backend.set_rng_state(states[old], index)

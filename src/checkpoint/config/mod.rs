@@ -15,9 +15,11 @@ use self::deadline::Deadline;
 use self::options::{Interval, OnCommitError, Resume, SnapshotMode, Verify};
 use super::identity::differences::check_pattern;
 use super::ranks::group::Group;
-use crate::devices::{DeviceCheck, Topology};
+use crate::devices::placement::{DeviceCounter, check_map};
+use crate::devices::{DeviceCheck, Placement, Topology};
 use crate::mirror::{Address, Patience, Store};
 use crate::paths::UserPath;
+use crate::state::Device;
 use crate::state::allocator::Allocator;
 use crate::store::Retention;
 use crate::{Error, Result, root_path};
@@ -37,6 +39,8 @@ pub struct Config {
     pub(crate) staging: Budget,
     pub(crate) devices: Topology,
     pub(super) device_check: DeviceCheck,
+    device_map: Vec<(Device, Device)>,
+    device_counter: Option<Callback<DeviceCounter>>,
     pub(crate) allow_changes: Vec<String>,
     pub(crate) deadline: Deadline,
     pub(super) deadline_margin: Option<Duration>,
@@ -99,6 +103,8 @@ impl Config {
             },
             devices: Topology::default(),
             device_check: DeviceCheck::default(),
+            device_map: Vec::new(),
+            device_counter: None,
             allow_changes: Vec::new(),
             deadline: Deadline::default(),
             deadline_margin: None,
@@ -199,6 +205,21 @@ impl Config {
     /// How closely the devices must match on resume. The default is [`DeviceCheck::Strict`].
     pub fn device_check(mut self, check: DeviceCheck) -> Self {
         self.device_check = check;
+        self
+    }
+
+    /// Adds pairs of a stored device and the one that a resume moves its state to. It needs
+    /// [`DeviceCheck::Any`], under which a GPU that no pair names stays if it is still there, and
+    /// otherwise goes by its index modulo the number of GPUs, or to the CPU if there is none.
+    pub fn device_map(mut self, pairs: impl IntoIterator<Item = (Device, Device)>) -> Self {
+        self.device_map.extend(pairs);
+        self
+    }
+
+    /// For bindings whose framework has devices that the topology does not record.
+    #[doc(hidden)]
+    pub fn device_counter(mut self, counter: Arc<DeviceCounter>) -> Self {
+        self.device_counter = Some(Callback(counter));
         self
     }
 
@@ -324,9 +345,22 @@ impl Config {
         Ok(Some(store))
     }
 
+    pub(super) fn maps_to_a_gpu(&self) -> bool {
+        self.device_map.iter().any(|(_, to)| to.kind() == "cuda")
+    }
+
+    /// Where a resume puts the state that was saved on `stored`.
+    pub(super) fn placement_from(&self, stored: &Topology) -> Result<Placement> {
+        if self.device_check != DeviceCheck::Any {
+            return Ok(Placement::default());
+        }
+        let counter = self.device_counter.clone().map(|counter| counter.0);
+        Placement::between(stored, &self.devices, &self.device_map, counter)
+    }
+
     /// Adds the visible GPUs to the devices, once the job or the checkpoint uses any.
     #[cfg(feature = "cuda")]
-    pub(super) fn look_for_gpus(&mut self, stored_has_gpus: bool) -> Result<()> {
+    pub(super) fn look_for_gpus(&mut self, resume_needs_gpus: bool) -> Result<()> {
         let Some(Callback(in_use)) = &self.gpus_in_use else {
             return Ok(());
         };
@@ -337,7 +371,7 @@ impl Config {
                 crate::devices::compare(&self.devices, &devices, self.device_check)?;
             }
             (self.devices, self.gpus_in_use) = (devices, None);
-        } else if stored_has_gpus && !self.gpus_from_child {
+        } else if resume_needs_gpus && !self.gpus_from_child {
             self.devices = self.devices.clone().discover_in_child()?;
             self.gpus_from_child = true;
         }
@@ -366,6 +400,13 @@ impl Config {
         self.allow_changes
             .iter()
             .try_for_each(|p| check_pattern(p))?;
+        if !self.device_map.is_empty() && self.device_check != DeviceCheck::Any {
+            return Err(Error::invalid(format!(
+                "device_map needs the device check `any`, not `{}`",
+                self.device_check
+            )));
+        }
+        check_map(&self.device_map)?;
         self.devices.validate()
     }
 }

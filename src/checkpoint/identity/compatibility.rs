@@ -6,7 +6,7 @@ use super::differences::Comparison;
 use super::job::{Job, Notes, RESERVED};
 use super::{differences, job};
 use crate::checkpoint::config::Config;
-use crate::devices::{self, Topology};
+use crate::devices::{self, Placement, Topology};
 use crate::store::{Manifest, Root};
 use crate::{Difference, Error, Result};
 
@@ -14,6 +14,7 @@ use crate::{Difference, Error, Result};
 pub(crate) struct Accepted {
     pub(crate) devices: Topology,
     pub(crate) same_gpus: bool,
+    pub(crate) placement: Placement,
     /// What `allow_changes` let pass.
     pub(crate) changed: Vec<Difference>,
 }
@@ -55,10 +56,11 @@ impl Compatibility<'_> {
             advice,
         ) = self.compare(place, &stored);
         let config = &mut *self.config;
-        let no_driver = match config.look_for_gpus(!devices.gpus().is_empty()) {
+        let needs_gpus = !devices.gpus().is_empty() || config.maps_to_a_gpu();
+        let no_driver = match config.look_for_gpus(needs_gpus) {
             Ok(()) => None,
             // On a machine with no driver, the comparison says which GPUs are missing.
-            Err(error) if !devices.gpus().is_empty() && !devices::has_driver() => Some(error),
+            Err(error) if needs_gpus && !devices::has_driver() => Some(error),
             // A driver that fails may work later, and says nothing of whose root this is.
             Err(error) if refused.is_empty() => return Err(error),
             Err(_) => {
@@ -70,11 +72,12 @@ impl Compatibility<'_> {
         };
         let mut compared = devices::compare(&devices, &config.devices, config.device_check);
         if let (Err(Error::Mismatch { advice, .. }), Some(why)) = (&mut compared, no_driver) {
-            *advice = why.to_string();
+            *advice = format!("{why}; to go on without GPUs, set the device check to `any`");
         }
         match compared {
             Ok(same_gpus) if refused.is_empty() => {
                 return Ok(Accepted {
+                    placement: config.placement_from(&devices)?,
                     devices,
                     same_gpus,
                     changed: allowed,

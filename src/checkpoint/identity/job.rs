@@ -4,7 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Identity;
-use crate::devices::Topology;
+use crate::devices::{Placement, Topology};
 use crate::looper::{Plan, Step, StopReason};
 use crate::state::allocator::{Allocator, allocate};
 use crate::state::{Value, codec};
@@ -120,18 +120,29 @@ pub(crate) fn state_at(history: &History, cursor: u64, parts: Parts) -> Result<V
 pub(crate) fn allocate_parts(
     continuation: &Continuation,
     allocator: &Allocator,
+    placement: &Placement,
 ) -> Result<Vec<Buffer>> {
     let values = codec::allocations(continuation.body(), &continuation.part_lens());
-    allocate(&values.unwrap_or_default(), Some(allocator))
+    let mut values = values.unwrap_or_default();
+    for layout in values.iter_mut().filter_map(|value| value.tensor.as_mut()) {
+        layout.device = placement.device_for(&layout.device);
+    }
+    allocate(&values, Some(allocator))
 }
 
 /// Decodes a generation's continuation, and takes its large parts.
-pub(crate) fn take_state(root: &Root, loaded: &mut Loaded) -> Result<Value> {
+pub(crate) fn take_state(root: &Root, loaded: &mut Loaded, placement: &Placement) -> Result<Value> {
     let parts = std::mem::take(&mut loaded.parts);
-    decode_state(root, loaded, parts)
+    decode_state(root, loaded, parts, placement)
 }
 
-pub(crate) fn decode_state<P>(root: &Root, of: &Loaded<P>, parts: Vec<Buffer>) -> Result<Value> {
+pub(crate) fn decode_state<P>(
+    root: &Root,
+    of: &Loaded<P>,
+    parts: Vec<Buffer>,
+    placement: &Placement,
+) -> Result<Value> {
     let file = object_name(of.generation.manifest.continuation.digest);
-    codec::decode(of.continuation.body(), parts).map_err(|why| root.unreadable(&file, why.into()))
+    codec::decode_onto(of.continuation.body(), parts, &|d| placement.device_for(d))
+        .map_err(|why| root.unreadable(&file, why.into()))
 }

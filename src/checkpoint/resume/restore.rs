@@ -16,6 +16,7 @@ use crate::checkpoint::identity::job::Job;
 use crate::checkpoint::ranks::collective::Collective;
 use crate::checkpoint::reporter::Reporter;
 use crate::checkpoint::stored::Artifacts;
+use crate::devices::{DeviceCheck, Placement};
 use crate::events::Event;
 use crate::looper::Plan;
 use crate::mirror::{Mirror, Recovery};
@@ -94,7 +95,8 @@ impl Restorer<'_> {
         report_fallback(passed_over, cursor, plan, |event| journal.record(&event));
         journal.record(&topology_event(cursor, &accepted, self.config));
         journal.record(&restore_event(cursor, &accepted.changed));
-        let restored = leased.explain(self.restore(&leased.root, adapter, loaded));
+        let restored =
+            leased.explain(self.restore(&leased.root, adapter, loaded, accepted.placement));
         let writer = (self.collective.confirm("the restore", restored))
             .and_then(|()| self.begin(leased, listing, Some(head), run))
             .inspect_err(|e| {
@@ -163,8 +165,10 @@ impl Restorer<'_> {
         root: &Root,
         adapter: &mut A,
         mut loaded: Loaded,
+        placement: Placement,
     ) -> Result<()> {
-        let state = state::from_value(job::take_state(root, &mut loaded)?)?;
+        let placement = self.reporter.progress.placement.get_or_init(|| placement);
+        let state = state::from_value(job::take_state(root, &mut loaded, placement)?)?;
         let table = loaded.generation.table.clone();
         if let Some(late) = loaded.generation.late_check() {
             self.reporter.progress.reader.work_with(late);
@@ -204,13 +208,28 @@ fn restore_event(cursor: u64, changed: &[Difference]) -> Event {
 }
 
 fn topology_event(cursor: u64, accepted: &Accepted, config: &Config) -> Event {
-    let message = match accepted.same_gpus {
-        true => "the devices match",
-        false => "resuming on other GPUs of the same model: results may not be bit-exact",
-    };
+    let placement = &accepted.placement;
+    let (moves, skipped) = (placement.moves(&accepted.devices), placement.skipped());
+    let is_exact = accepted.same_gpus && moves.is_empty();
+    let mut message = String::from(match (is_exact, config.device_check) {
+        (true, _) => "the devices match",
+        (false, DeviceCheck::Any) => "resuming on other devices: results may not be bit-exact",
+        (false, _) => "resuming on other GPUs of the same model: results may not be bit-exact",
+    });
+    if !moves.is_empty() {
+        let moves = Vec::from_iter(moves.iter().map(|(from, to)| format!("{from} to {to}")));
+        message += &format!("; the state moves from {}", events::list(&moves));
+    }
+    if !skipped.is_empty() {
+        message += &format!(
+            "; device_map may have been applied already, so the state stays on its targets: {}",
+            events::list(skipped)
+        );
+    }
     Event::new("checkpoint_topology_validated", cursor, message)
         .with("stored", &accepted.devices)
         .with("current", &config.devices)
         .with("same_gpus", accepted.same_gpus)
-        .warn_if(!accepted.same_gpus)
+        .with("moved", &moves)
+        .warn_if(!is_exact || !skipped.is_empty())
 }

@@ -2,6 +2,7 @@
 //!
 //! It is one algorithm. A run alone is a group of one, and a missing mirror is an empty one.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use crate::checkpoint::config::options::Verify;
@@ -9,6 +10,7 @@ use crate::checkpoint::identity::compatibility::{Accepted, Compatibility};
 use crate::checkpoint::identity::job::allocate_parts;
 use crate::checkpoint::ranks::candidates::Candidates;
 use crate::checkpoint::ranks::collective::Collective;
+use crate::devices::Placement;
 use crate::mirror::{Choices, Recovery};
 use crate::store::{
     Allocate, Continuation, Current, Journal, LateCheck, Loaded, Manifest, PassedOver, Wishes,
@@ -43,8 +45,10 @@ pub(super) fn select(
     let choices = reserved.map(|()| recovery.choices());
     let (choices, candidates) = Candidates::exchange(collective, &recovery, choices)?;
 
+    // That of the generation being read, which is accepted before its state is allocated.
+    let placement = &RefCell::new(Placement::default());
     let allocate = compatibility.config.allocator.clone().map(|allocator| {
-        move |continuation: &Continuation| allocate_parts(continuation, &*allocator.0)
+        move |parts: &Continuation| allocate_parts(parts, &*allocator.0, &placement.borrow())
     });
     let is_lazy = compatibility.config.verify == Verify::Lazy && !LateCheck::has_failed_in(root);
     let lazily = is_lazy.then(|| recovery.lazily(journal.clone()));
@@ -55,7 +59,8 @@ pub(super) fn select(
     let mut accepted = None;
     let (loaded, mut passed_over) = first_whole(&candidates.common, |listed| {
         let accept = &mut |manifest: &Manifest, job: &[u8]| {
-            accepted = Some(compatibility.accept(&root.path, manifest, job)?);
+            let found = accepted.insert(compatibility.accept(&root.path, manifest, job)?);
+            placement.replace(found.placement.clone());
             Ok(())
         };
         let own = recovery.load(listed, accept, wishes);

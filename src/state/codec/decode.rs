@@ -17,12 +17,22 @@ use crate::wire;
 ///
 /// The error says what is malformed, and reads on from the name of a file.
 pub(crate) fn decode(body: &[u8], parts: Vec<Buffer>) -> Result<Value, String> {
+    decode_onto(body, parts, &Device::clone)
+}
+
+/// Decodes, and replaces each device, also those of tensors, with what `place` gives for it.
+pub(crate) fn decode_onto(
+    body: &[u8],
+    parts: Vec<Buffer>,
+    place: &dyn Fn(&Device) -> Device,
+) -> Result<Value, String> {
     let (nodes, inline) = wire::decode::<Vec<Node<'_>>>(body)?;
     let mut decoder = Decoder {
         nodes: nodes.into_iter(),
         inline,
         parts: parts.into_iter().map(Some).collect(),
         tensors: Vec::new(),
+        place,
     };
     let value = decoder.value(0)?;
     if decoder.nodes.next().is_some() {
@@ -62,6 +72,7 @@ struct Decoder<'a> {
     inline: &'a [u8],
     parts: Vec<Option<Buffer>>,
     tensors: Vec<Tensor>,
+    place: &'a dyn Fn(&Device) -> Device,
 }
 
 impl<'a> Decoder<'a> {
@@ -86,7 +97,7 @@ impl<'a> Decoder<'a> {
             Node::List(len) => Value::List(self.items(len, depth + 1)?),
             Node::Tuple(len) => Value::Tuple(self.items(len, depth + 1)?),
             Node::Map(len) => self.entries(len, depth + 1)?.into(),
-            Node::Device(tag) => device(&tag)?.into(),
+            Node::Device(tag) => self.device(&tag)?.into(),
             Node::Tensor(node) => self.tensor(*node)?.into(),
             Node::Same(position) => self.same(position)?.into(),
             Node::Record(name) if name.len() > NAME_BYTES => {
@@ -126,7 +137,7 @@ impl<'a> Decoder<'a> {
         let tensor = Tensor::from_buffer(dtype, node.shape, buffer)
             .and_then(|tensor| tensor.with_order(node.order))
             .map_err(|error| format!("has a malformed tensor ({error})"))?
-            .with_device(device(&node.device)?);
+            .with_device(self.device(&node.device)?);
         self.tensors.push(tensor.clone());
         Ok(tensor)
     }
@@ -148,9 +159,9 @@ impl<'a> Decoder<'a> {
             format!("has a node that names part {position}, which is absent or taken")
         })
     }
-}
 
-fn device(tag: &str) -> Result<Device, String> {
-    let device = tag.parse();
-    device.map_err(|error| format!("has a malformed device ({error})"))
+    fn device(&self, tag: &str) -> Result<Device, String> {
+        let device = tag.parse().map(|stored| (self.place)(&stored));
+        device.map_err(|error| format!("has a malformed device ({error})"))
+    }
 }

@@ -12,7 +12,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::decode::{allocations, decode};
+pub(crate) use self::decode::{allocations, decode, decode_onto};
 pub(crate) use self::encode::encode;
 use crate::sys::stream::Part;
 

@@ -17,6 +17,7 @@ from ..._errors import Error
 from ..._key_path import KeyPath, refuse, type_name
 from ..._native import Device, RawTensor, Record
 from ..._tensors import torch_backend
+from ..._tensors.torch_backend import DeviceFor
 from ..._values.decode import decode
 from ..._values.encode import encode
 from . import tensors
@@ -33,9 +34,11 @@ def to_tree(value: object, where: KeyPath, put: Put, classes: set[str] | None = 
     return _to_json(reduced, put)
 
 
-def from_tree(tree: Any, where: KeyPath, get: Callable[[str], Any]) -> Any:
+def from_tree(tree: Any, where: KeyPath, get: Callable[[str], Any], device_for: DeviceFor) -> Any:
     """Rebuilds a value. `get` returns the row-major CPU tensor for a key."""
-    return decode(_from_json(tree, get, {}), where, other=_rebuild)
+    return decode(
+        _from_json(tree, get, device_for, {}), where, other=_rebuild, device_for=device_for
+    )
 
 
 def digest(value: object, where: KeyPath) -> int:
@@ -148,27 +151,29 @@ def _to_json(node: Any, put: Put) -> Any:
     return {"record": node.name, "value": _to_json(node.value, put)}
 
 
-def _from_json(node: Any, get: Callable[[str], Any], raws: dict[str, RawTensor]) -> Any:
+def _from_json(
+    node: Any, get: Callable[[str], Any], device_for: DeviceFor, raws: dict[str, RawTensor]
+) -> Any:
     match node:
         case {"float": text}:
             return struct.unpack(">d", bytes.fromhex(text))[0]
         case {"bytes": text}:
             return base64.b64decode(text)
         case list():
-            return [_from_json(item, get, raws) for item in node]
+            return [_from_json(item, get, device_for, raws) for item in node]
         case {"tuple": items}:
-            return tuple(_from_json(items, get, raws))
+            return tuple(_from_json(items, get, device_for, raws))
         case {"map": pairs}:
-            return {key: _from_json(item, get, raws) for key, item in pairs}
+            return {key: _from_json(item, get, device_for, raws) for key, item in pairs}
         case {"device": tag}:
-            return Device(tag)
+            return Device(device_for(tag))
         case {"record": name, "value": value}:
-            return Record(name, _from_json(value, get, raws))
+            return Record(name, _from_json(value, get, device_for, raws))
         case {"tensor": key, "order": order, "on": device}:
             if key not in raws:
                 dtype, shape = torch_backend.signature(tensor := get(key))
                 dense = tensors.bits(tensor).permute(order).contiguous()
                 memory = torch_backend.memory_of(dense)
-                raws[key] = RawTensor(dtype, shape, order, device, memory, dense)
+                raws[key] = RawTensor(dtype, shape, order, device_for(device), memory, dense)
             return raws[key]
     return node

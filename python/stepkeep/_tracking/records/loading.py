@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from ..._errors import Error, Mismatch
+from ..._errors import Mismatch
 from ..._tensors import torch_backend
 from ..._tensors.layout import dense_strides, span
 from ..detection import fingerprints
@@ -184,7 +184,7 @@ class Loader:
             )
             storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
         except (AssertionError, RuntimeError) as error:
-            raise Error(f"cannot restore {path} to {device}: {error}") from error
+            raise torch_backend.cannot_restore(path, device, error) from error
         views = {}
         for path, value in values.items():
             offset, strides = group[path].offset // value.itemsize, group[path].strides

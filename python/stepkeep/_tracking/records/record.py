@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from ..._artifacts import PRIVATE, Stored
+from ..._tensors.torch_backend import DeviceFor
 from ..model import serialization, tensors, tree
-from ..model.slot import Kind
+from ..model.slot import OFFLOADED, Kind
 
 MODULE = "module/"
 """Starts the name of the artifact with the plain tensors of a step's own module."""
@@ -63,6 +64,8 @@ class StepRecord:
     path: str
     """The path of the step's module."""
     is_described: bool
+    device_for: DeviceFor
+    """Gives this attempt's device for each that is read from the checkpoint."""
     entries: dict[str, Entry] = field(default_factory=dict)
     classes: dict[str, str | None] = field(default_factory=dict)
     """The modules whose class the step changed; None for one that it removed."""
@@ -112,6 +115,9 @@ class StepRecord:
         self.is_described, self.classes, self.needs = True, fields["classes"], set(fields["needs"])
         self.requires_grad, self.remade = fields["requires_grad"], fields.get("remade", {})
         self.entries = {path: Entry(**entry) for path, entry in fields["entries"].items()}
+        for entry in self.entries.values():
+            if entry.place is not None and entry.place not in OFFLOADED:
+                entry.place = self.device_for(entry.place)
 
     def read_header(self, stored: Stored, module: Any) -> None:
         """Makes the entries of a step with no description, from its module's artifact."""
@@ -135,7 +141,7 @@ class StepRecord:
 
         def value(path: str) -> Any:
             if (entry := self.entries[path]).key is None:
-                return serialization.from_tree(entry.tree, path, tensor)
+                return serialization.from_tree(entry.tree, path, tensor, self.device_for)
             return tensor(entry.key, self.module_artifact) if entry.own else tensor(entry.key)
 
         return value
