@@ -53,13 +53,16 @@ pub enum Error {
     },
 
     /// Stored data is missing or fails its checks. Nothing was deleted.
-    #[error("{} is damaged, and nothing was deleted:{}", root.display(), Lines(damage))]
+    #[error("{} is damaged, and nothing was deleted:{}{}", root.display(), Lines(damage),
+        advice.as_ref().map_or(String::new(), |advice| format!("\n{advice}")))]
     #[non_exhaustive]
     Corrupt {
         /// The root.
         root: PathBuf,
         /// Every damaged file that was found.
         damage: Vec<Damage>,
+        /// How to save the steps before the damage, if no generation is whole.
+        advice: Option<String>,
     },
 
     /// There is no checkpoint, or no such artifact.
@@ -204,10 +207,7 @@ impl Error {
                     code.map_or_else(described, io::Error::from_raw_os_error),
                 )
             }
-            Self::Corrupt { root, damage } => Self::Corrupt {
-                root: root.clone(),
-                damage: damage.clone(),
-            },
+            Self::Corrupt { root, damage, .. } => Self::corrupt(root, damage.clone()),
             Self::Fenced { root } => Self::Fenced { root: root.clone() },
             Self::Device { message } => Self::Device {
                 message: message.clone(),
@@ -228,6 +228,15 @@ impl Error {
     pub(crate) fn invalid(message: impl Into<String>) -> Self {
         let message = message.into();
         Self::Invalid { message }
+    }
+
+    pub(crate) fn corrupt(root: impl Into<PathBuf>, damage: Vec<Damage>) -> Self {
+        let (root, advice) = (root.into(), None);
+        Self::Corrupt {
+            root,
+            damage,
+            advice,
+        }
     }
 
     pub(crate) fn internal(message: impl Display) -> Self {

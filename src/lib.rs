@@ -54,6 +54,8 @@ mod proof;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code))]
 mod test_support;
+#[cfg(test)]
+mod thread_group;
 
 /// What only the Python package needs. It may change in any release.
 #[doc(hidden)]
@@ -70,8 +72,8 @@ pub mod binding {
 pub use bytes::Bytes;
 pub use checkpoint::{
     Adapter, Artifact, Artifacts, Capture, Checkpoint, CheckpointHandle, Config, Deadline, Group,
-    Handover, Identity, Interval, OnCommitError, Resume, Snapshot, SnapshotMode, Stats, Stored,
-    Verify, fingerprint, load,
+    Handover, Identity, Interval, OldRank, OnCommitError, Replay, Resume, Snapshot, SnapshotMode,
+    Stats, Stored, Verify, fingerprint, load,
 };
 pub use error::{Damage, Difference, Error, Result};
 pub use looper::{

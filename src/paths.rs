@@ -15,6 +15,18 @@ const SCHEMES: [&str; 14] = [
     "s3a",
 ];
 
+/// A path as it would be typed in a shell.
+pub(crate) fn quoted(path: &Path) -> String {
+    let text = path.display().to_string();
+    match text
+        .chars()
+        .all(|c| c.is_alphanumeric() || "/._-:".contains(c))
+    {
+        true => text,
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}
+
 /// A path as it was meant, and what has to be said before it is used.
 #[derive(Debug, Clone)]
 pub(crate) struct UserPath {

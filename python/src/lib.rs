@@ -3,6 +3,7 @@
 //! It deals in plain Python values and raw tensors, and knows nothing of NumPy or torch.
 
 mod events;
+mod fork;
 mod monitor;
 mod reader;
 mod run;
@@ -21,6 +22,7 @@ mod _native {
 
     #[pymodule_export]
     use super::{
+        fork::fork,
         monitor::usage::{Sampler, Window},
         monitor::workers::{Board, DeviceLock, Watchdog, Worker},
         reader::{Snapshot, UnreadState, fingerprint, load},

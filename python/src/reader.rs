@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use pyo3::prelude::*;
-use stepkeep::binding;
+use stepkeep::binding::{self, Allocator};
+use stepkeep::{Artifacts, Identity, OldRank, Plan, Value};
 
 use crate::runtime::blocking::{Caller, interruptible, lock};
 use crate::values::allocator::Allocated;
@@ -22,7 +23,7 @@ pub(crate) struct Snapshot {
 
 #[pyclass(frozen, module = "stepkeep._native")]
 pub(crate) struct UnreadState {
-    state: Arc<Mutex<binding::UnreadState>>,
+    read: Arc<dyn Fn(&Allocator) -> stepkeep::Result<Value> + Send + Sync>,
     allocated: Allocated,
 }
 
@@ -30,32 +31,52 @@ pub(crate) struct UnreadState {
 impl UnreadState {
     /// `empty` makes the arrays, as for [`Allocated::allocator`].
     fn read(&self, py: Python, empty: Py<PyAny>) -> PyResult<Py<PyAny>> {
-        let (state, caller) = (self.state.clone(), Caller::default());
+        let (read, caller) = (self.read.clone(), Caller::default());
         let allocator = self.allocated.allocator(caller.clone(), empty);
-        let state = caller.wait_for(py, move || lock(&state).read(&*allocator))?;
+        let state = caller.wait_for(py, move || read(&*allocator))?;
         to_python(py, &state, &self.allocated)
+    }
+}
+
+impl Snapshot {
+    fn new(
+        py: Python,
+        (cursor, plan, identity): (usize, &Plan, &Identity),
+        artifacts: &Artifacts,
+        read: impl Fn(&Allocator) -> stepkeep::Result<Value> + Send + Sync + 'static,
+    ) -> PyResult<Self> {
+        let state = UnreadState {
+            read: Arc::new(read),
+            allocated: Allocated::default(),
+        };
+        Ok(Self {
+            cursor,
+            steps: (plan.steps().iter())
+                .map(|s| (s.kind().into(), s.index(), s.name().into()))
+                .collect(),
+            identity: to_python(py, identity.as_value(), &state.allocated)?,
+            state: Py::new(py, state)?,
+            artifacts: (artifacts::list(artifacts).into_iter())
+                .map(|(n, s)| Ok((n, Py::new(py, s)?)))
+                .collect::<PyResult<_>>()?,
+        })
+    }
+
+    pub(crate) fn of_old_rank(py: Python, old: OldRank) -> PyResult<Self> {
+        let (job, reader) = ((old.cursor(), old.plan(), old.identity()), old.clone());
+        Self::new(py, job, old.artifacts(), move |_| reader.state())
     }
 }
 
 #[pyfunction]
 pub(crate) fn load(py: Python, root: PathBuf) -> PyResult<Snapshot> {
-    let (snapshot, state) = interruptible(py, move || binding::load_lazily(&root))?;
-    let state = UnreadState {
-        state: Arc::new(Mutex::new(state)),
-        allocated: Allocated::default(),
-    };
-    let steps = snapshot.plan().steps().iter();
-    let artifacts = artifacts::list(snapshot.artifacts()).into_iter();
-    Ok(Snapshot {
-        cursor: snapshot.cursor(),
-        steps: steps
-            .map(|s| (s.kind().into(), s.index(), s.name().into()))
-            .collect(),
-        identity: to_python(py, snapshot.identity().as_value(), &state.allocated)?,
-        state: Py::new(py, state)?,
-        artifacts: artifacts
-            .map(|(n, s)| Ok((n, Py::new(py, s)?)))
-            .collect::<PyResult<_>>()?,
+    let (found, state) = interruptible(py, move || binding::load_lazily(&root))?;
+    let (job, state) = (
+        (found.cursor(), found.plan(), found.identity()),
+        Mutex::new(state),
+    );
+    Snapshot::new(py, job, found.artifacts(), move |into| {
+        lock(&state).read(into)
     })
 }
 

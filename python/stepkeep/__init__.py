@@ -30,7 +30,9 @@ from ._errors import (
     StorageError,
 )
 from ._events import Event
+from ._fork import Fork, fork
 from ._loop.adapter_job import Adapter
+from ._loop.resharding import split_batches
 from ._loop.run import Run
 from ._loop.tracker import Tracker
 from ._native import VERSION as _VERSION
@@ -49,6 +51,7 @@ __all__ = [
     "Event",
     "Exists",
     "Fenced",
+    "Fork",
     "Frozen",
     "InternalError",
     "Invalid",
@@ -65,8 +68,10 @@ __all__ = [
     "Stored",
     "Tracker",
     "fingerprint",
+    "fork",
     "load",
     "register",
+    "split_batches",
     "usage",
     "workers",
 ]

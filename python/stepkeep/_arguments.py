@@ -2,6 +2,7 @@
 
 import operator
 import os
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any, TypeAlias
 
@@ -37,3 +38,13 @@ def duration_of(what: str, duration: Any) -> timedelta:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 <= seconds < 1e9:
         raise Invalid(f'{what} must be seconds, a timedelta or text like "10m", not {duration!r}')
     return timedelta(seconds=seconds)
+
+
+def several(items: object) -> list[object]:
+    """One item may be given without a list around it."""
+    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]
+
+
+def paths_of(name: str, paths: object) -> list[str]:
+    """Paths of an identity."""
+    return [of_type(f"a path in {name}", path, str) for path in several(paths)]

@@ -123,6 +123,17 @@ def to_native(
     return [(name, _convert(name, value, streams)) for name, value in artifacts.items()]
 
 
+def each_to_native(
+    artifacts: Mapping[str, Artifact], streams: Streams | None
+) -> list[tuple[str, _native.Artifact | None]]:
+    """Checks and converts them one by one, since the mapping may make each only when asked."""
+    changes = []
+    for name, value in artifacts.items():
+        check(name, value)
+        changes += to_native({name: value}, streams)
+    return changes
+
+
 def is_mutable(value: Artifact) -> bool:
     return isinstance(value, dict | bytearray | memoryview | Mapping)
 

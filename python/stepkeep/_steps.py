@@ -1,8 +1,8 @@
 """Steps, and the ways to give a plan."""
 
 import itertools
-from collections.abc import Iterable
-from typing import Any, Protocol, SupportsIndex, TypeAlias
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol, SupportsFloat, SupportsIndex, TypeAlias
 
 from ._arguments import whole_number
 from ._errors import Invalid
@@ -22,13 +22,15 @@ class _Job(Protocol):
 class Step:
     """One unit of work: its `kind`, its `index` among that kind, and its `name`."""
 
-    __slots__ = ("_job", "_row")
+    __slots__ = ("_job", "_log", "_reused", "_row")
 
     def __init__(self, kind: str, index: int, name: str) -> None:
         if not (isinstance(kind, str) and isinstance(name, str)):
             raise Invalid(f"a step's kind and name must be str, not {kind!r} and {name!r}")
         self._row: Row = (kind, whole_number("a step's index", index), name)
         self._job: _Job | None = None
+        self._log: Callable[[Mapping[str, object]], None] | None = None
+        self._reused = False
 
     @property
     def kind(self) -> str:
@@ -48,6 +50,23 @@ class Step:
         if self._job is None:
             raise Invalid("step.module needs run.track(model), and a step that the run gave you")
         return self._job.module(self.name)
+
+    @property
+    def reused(self) -> bool:
+        """Whether a fork has this step's results already, so that it must only make the state."""
+        return self._reused
+
+    def log(self, /, **numbers: SupportsFloat) -> None:
+        """Keeps numbers with this step, such as `loss=0.02`, for `stepkeep log`.
+
+        A reused step keeps the numbers that it had.
+
+        Raises:
+            Invalid: A value is no single number, or the run has ended.
+        """
+        if self._log is None:
+            raise Invalid("step.log needs a step that the run gave you; use run.log instead")
+        self._log(numbers)
 
     def skip(self) -> None:
         """Says that this step is finished although it changed nothing that the run saves."""

@@ -9,10 +9,11 @@ use serde::de::DeserializeOwned;
 
 use super::artifact::Artifact;
 use super::identity::Identity;
+use super::old_rank::OldRank;
 use super::stored::Artifacts;
-use crate::Result;
 use crate::error::AbortCheck;
 use crate::store::{Changes, Source};
+use crate::{Error, Result, Value};
 
 /// Connects a job to a [`Checkpoint`](crate::Checkpoint). Every method is called on the loop's
 /// thread, and never while a step runs.
@@ -70,6 +71,47 @@ pub trait Adapter {
     /// Any error ends the run before its first step.
     fn restore(&mut self, state: Self::State, artifacts: Artifacts) -> Result<()>;
 
+    /// For a [fork](crate::operate::fork) that lacks the state, and a run that allows
+    /// [replay](crate::Config::replay): gives the job the results of the steps that the fork took
+    /// over. The job then goes through those steps again, to make only the state.
+    ///
+    /// It is called in place of `restore` if the replay starts at step 0, and else after it.
+    ///
+    /// # Errors
+    ///
+    /// Any error ends the run before its first step. The default is [`Error::Invalid`].
+    fn replay(&mut self, _replay: Replay) -> Result<()> {
+        Err(Error::invalid(
+            "the run is to replay, and its adapter does not implement `replay`",
+        ))
+    }
+
+    /// For a run that may [reshard](crate::Config::reshard): makes the state and all the artifacts
+    /// of this `rank`, one of `size`, from what another number of ranks committed. They then go to
+    /// `restore`. Give an old rank's artifact as its handle, which costs no copy.
+    ///
+    /// It is called again by each attempt, until the new ranks have committed a step.
+    ///
+    /// # Errors
+    ///
+    /// Any error ends the run on all ranks. The default is [`Error::Invalid`].
+    fn reshard(
+        &mut self,
+        _old: &[OldRank],
+        _rank: usize,
+        _size: usize,
+    ) -> Result<Capture<Self::State>> {
+        Err(Error::invalid(
+            "the run is to reshard, and its adapter does not implement `reshard`",
+        ))
+    }
+
+    /// For bindings that keep deferred work themselves: whether any is left.
+    #[doc(hidden)]
+    fn has_deferred_work(&self) -> Option<bool> {
+        None
+    }
+
     /// Says that a capture is durable. `artifacts` are all those of that generation, so the job can
     /// keep these handles in place of its own copies. It is called within the boundary that
     /// captured, which therefore waits for the commit, unless [`Adapter::takes_committed_late`].
@@ -94,6 +136,32 @@ pub trait Adapter {
     /// differ, the first capture is committed; a rank of a group warns instead.
     fn allows_trial_capture(&self) -> bool {
         true
+    }
+}
+
+/// What a fork took over. See [`Adapter::replay`].
+#[derive(Debug)]
+pub struct Replay {
+    pub(super) reused: usize,
+    pub(super) artifacts: Artifacts,
+    pub(super) remnant: Option<Value>,
+}
+
+impl Replay {
+    /// How many steps have their results already. They must not change or remove an artifact.
+    pub fn reused(&self) -> usize {
+        self.reused
+    }
+
+    /// The artifacts as they were after the last of those steps.
+    pub fn artifacts(&self) -> &Artifacts {
+        &self.artifacts
+    }
+
+    /// For bindings: what the fork kept of the state, if the replay starts at step 0.
+    #[doc(hidden)]
+    pub fn remnant(&self) -> Option<&Value> {
+        self.remnant.as_ref()
     }
 }
 

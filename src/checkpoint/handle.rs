@@ -15,6 +15,7 @@ use crate::monitor::Instruments;
 use crate::state::Device;
 use crate::store::Journal;
 use crate::sys::process_local::ProcessLocal;
+use crate::sys::sync::lock;
 use crate::usage::Sampler;
 use crate::workers::{Board, Phase};
 
@@ -84,6 +85,28 @@ impl CheckpointHandle {
     pub fn device_for(&self, stored: &Device) -> Device {
         let placement = self.0.progress.placement.get();
         placement.map_or_else(|| stored.clone(), |placement| placement.device_for(stored))
+    }
+
+    /// Keeps a number with the step that is running, such as its loss, for `stepkeep log`. It is
+    /// durable with that step, and replaces an earlier one of the same name. A step that a fork
+    /// replays keeps the numbers that it had.
+    ///
+    /// # Errors
+    ///
+    /// [`Invalid`](crate::Error::Invalid) before the run has started and after its last step, and
+    /// for a name above the [limit](crate::limits::NAME_BYTES).
+    pub fn log(&self, name: &str, value: f64) -> Result<()> {
+        self.log_at(None, name, value)
+    }
+
+    /// For bindings: like [`CheckpointHandle::log`], for the step at a position.
+    ///
+    /// # Errors
+    ///
+    /// Those of [`CheckpointHandle::log`].
+    #[doc(hidden)]
+    pub fn log_at(&self, position: Option<u64>, name: &str, value: f64) -> Result<()> {
+        lock(&self.0.progress.log).add(position, name, value)
     }
 
     /// Says that a long step is advancing, so that it is not taken for stalled.

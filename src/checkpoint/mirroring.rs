@@ -85,9 +85,7 @@ impl Mirroring {
             resumed,
             missed_a_rewind,
         };
-        let listed = writer.listing().generations.iter().rev();
-        (listed.filter(|listed| listed.cursor <= resumed))
-            .for_each(|listed| mirroring.note(*listed));
+        (writer.retained().rev()).for_each(|listed| mirroring.note(*listed));
         Ok(mirroring)
     }
 

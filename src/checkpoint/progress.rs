@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use super::step_log::StepLog;
 use super::stored::Artifacts;
 use crate::devices::Placement;
 use crate::store::{ArtifactReader, Receipt, Table};
@@ -56,6 +57,7 @@ pub(super) struct Progress {
     counts_at_once: bool,
     /// The figures, and the artifacts that are durable in this root.
     state: Mutex<(Stats, Table)>,
+    pub(super) log: Mutex<StepLog>,
     /// Set just before a restore.
     pub(super) placement: OnceLock<Placement>,
 }
@@ -66,6 +68,7 @@ impl Progress {
             reader: Arc::new(reader),
             counts_at_once,
             state: Mutex::default(),
+            log: Mutex::default(),
             placement: OnceLock::new(),
         }
     }

@@ -21,7 +21,9 @@ use super::resume::restore::{Restorer, Resumed};
 use crate::events::Event;
 use crate::looper::{Boundary, End, Outcome, Plan, StopReason};
 use crate::mirror::Mirror;
+use crate::store::gaps::Cause;
 use crate::store::{Changes, LateCheck, Workspace};
+use crate::sys::sync::lock;
 use crate::workers::Phase;
 use crate::{Error, Result, events};
 
@@ -77,7 +79,8 @@ impl Session {
         let Resumed {
             writer,
             cursor,
-            changed,
+            heritage,
+            is_own,
             late,
         } = restorer.resume(leased, attempt, adapter)?;
 
@@ -98,9 +101,9 @@ impl Session {
             mirroring: &mirroring,
             reporter: &reporter,
         };
-        let ranks = ranks::start(collective, local, &mirrored)?;
+        let ranks = ranks::start(collective, local, &mirrored, is_own)?;
         reporter.watch.idle();
-        Ok(Self {
+        let session = Self {
             schedule: Schedule::new(committer.root().host.now(), limit.deadline),
             capturer: Capturer::new(
                 adapter,
@@ -108,7 +111,7 @@ impl Session {
                 handle.clone(),
                 plan.len(),
                 world_size,
-                changed,
+                heritage,
             ),
             reporter,
             mirroring,
@@ -124,7 +127,15 @@ impl Session {
             failure: None,
             late,
             mirror_settled: false,
-        })
+        };
+        session.open_log(true);
+        Ok(session)
+    }
+
+    /// Makes logged numbers belong to the next step, if that `runs`.
+    fn open_log(&self, runs: bool) {
+        let next = Some(self.cursor as u64).filter(|_| runs && self.cursor < self.plan.len());
+        lock(&self.reporter.progress.log).position = next;
     }
 
     pub(super) fn cursor(&self) -> usize {
@@ -163,6 +174,7 @@ impl Session {
         boundary: &mut Boundary,
     ) -> Result<()> {
         let outcome = self.cross(adapter, boundary, self.now());
+        self.open_log(!boundary.is_closing());
         self.schedule.step_began(self.now());
         outcome
     }
@@ -314,7 +326,11 @@ impl Session {
             self.poll_commit(true);
             outcome = outcome.and(self.hear_of_commit(adapter));
         }
-        let changes = self.committer.changes(handover, self.cursor - 1);
+        let mut changes = self.committer.changes(handover, self.cursor - 1);
+        if (adapter.has_deferred_work()).unwrap_or_else(|| boundary.has_deferred_work()) {
+            // It may yet make artifacts of the steps so far.
+            changes.note_gap(self.cursor as u64, Cause::Uncommitted, "");
+        }
         let checked = self.committer.check(&changes);
         outcome
             .and(checked)
@@ -534,6 +550,7 @@ fn latest(earlier: Result<()>, newer: Result<()>, boundary: &Boundary) -> Result
 
 impl Drop for Session {
     fn drop(&mut self) {
+        self.open_log(false);
         self.poll_commit(true);
         if let Some(Err(error)) = &self.unheard {
             events::warn(&format!(

@@ -42,7 +42,7 @@ pub fn load(root: impl AsRef<Path>) -> Result<Snapshot> {
     load_in(root_path::parse(root.as_ref()).check()?, Env::real())
 }
 
-pub(super) fn load_in(path: &Path, env: Env) -> Result<Snapshot> {
+pub(crate) fn load_in(path: &Path, env: Env) -> Result<Snapshot> {
     let root = Root::new(path, env)?;
     let (snapshot, mut loaded) = describe(&root, path, load_newest(&root)?)?;
     let state = job::take_state(&root, &mut loaded, &Placement::default())?;

@@ -5,6 +5,7 @@ mod copy;
 mod diff;
 mod export;
 mod failure;
+mod fork;
 mod gc;
 mod log;
 mod ls;
@@ -59,6 +60,8 @@ enum Command {
     Diff(diff::Args),
     /// Copy the artifacts to a folder, or merge them into one safetensors file
     Export(export::Args),
+    /// Make a new root that goes on from any finished step, with other settings if need be
+    Fork(fork::Args),
     /// Make an earlier generation the head
     Rewind(rewind::Args),
     /// Publish a whole generation when CURRENT is lost
@@ -128,6 +131,7 @@ fn run(command: Command, out: &mut Output) -> Result<Code> {
         Command::Verify(args) => verify::run(&args, out),
         Command::Diff(args) => diff::run(&args, out),
         Command::Export(args) => export::run(&args, out),
+        Command::Fork(args) => fork::run(args, out),
         Command::Rewind(args) => rewind::run(&args, out),
         Command::Repair(args) => repair::run(&args, out),
         Command::Gc(args) => gc::run(&args, out),

@@ -2,7 +2,6 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use console::{Style, measure_text_width};
@@ -10,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use serde::Serialize;
 
 use super::failure::Failure;
+pub(super) use crate::paths::quoted;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -189,18 +189,6 @@ pub(super) fn escaped(text: impl Display) -> String {
 /// A message for one cell of a table.
 pub(super) fn one_line(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
-}
-
-/// A path as it would be typed in a shell.
-pub(super) fn quoted(path: &Path) -> String {
-    let text = path.display().to_string();
-    match text
-        .chars()
-        .all(|c| c.is_alphanumeric() || "/._-:".contains(c))
-    {
-        true => text,
-        false => format!("'{}'", text.replace('\'', r"'\''")),
-    }
 }
 
 pub(super) fn size(bytes: u64) -> String {

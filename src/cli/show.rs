@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::output::{Code, Output, count, row, size};
 use crate::checkpoint::differences::render;
+use crate::devices::Topology;
 use crate::operate::{self, Summary};
 use crate::{Result, Value};
 
@@ -34,27 +35,8 @@ fn describe(summary: &Summary, out: &mut Output) {
     out.table("  ", settings("", &summary.identity));
 
     out.heading("devices");
-    let pools = summary.devices.pools().map(|(role, devices)| {
-        row![
-            role,
-            devices
-                .iter()
-                .map(ToString::to_string)
-                .collect::<Vec<_>>()
-                .join(", ")
-        ]
-    });
-    let gpus = summary.devices.gpus().iter();
-    let gpus = gpus.map(|gpu| row![format!("cuda:{}", gpu.index()), gpu.model(), gpu.uuid()]);
-    let devices: Vec<_> = pools.chain(gpus).collect();
-    out.table(
-        "  ",
-        if devices.is_empty() {
-            vec![row!["the CPU"]]
-        } else {
-            devices
-        },
-    );
+    out.table("  ", devices(&summary.devices));
+    history(summary, out);
 
     out.heading("state");
     out.table(
@@ -86,6 +68,58 @@ fn describe(summary: &Summary, out: &mut Output) {
             ]
         }),
     );
+}
+
+fn devices(topology: &Topology) -> Vec<Vec<String>> {
+    let pools = topology.pools().map(|(role, devices)| {
+        let tags: Vec<_> = devices.iter().map(ToString::to_string).collect();
+        row![role, tags.join(", ")]
+    });
+    let gpus = topology.gpus().iter();
+    let gpus = gpus.map(|gpu| row![format!("cuda:{}", gpu.index()), gpu.model(), gpu.uuid()]);
+    let rows: Vec<_> = pools.chain(gpus).collect();
+    match rows.is_empty() {
+        true => vec![row!["the CPU"]],
+        false => rows,
+    }
+}
+
+/// Says how each range of steps ran, unless all ran as the lines above say.
+fn history(summary: &Summary, out: &mut Output) {
+    if let Some(fork) = &summary.fork {
+        out.heading(format!(
+            "forked from {} after {}",
+            fork.root,
+            count(fork.cursor, "step")
+        ));
+        if summary.cursor < fork.cursor {
+            out.line(format!("  {} of them are replayed", summary.cursor));
+        }
+        if summary.cursor <= fork.cursor && !fork.allow_changes.is_empty() {
+            out.line(format!("  may change: {}", fork.allow_changes.join(", ")));
+        }
+    } else if matches!(&summary.history[..], [only] if only.recorded) {
+        return;
+    }
+    let moved = (summary.history.iter()).any(|range| range.devices != summary.devices);
+    for range in &summary.history {
+        let place = range.root.as_deref().unwrap_or("this root");
+        out.heading(format!(
+            "steps {} to {} ran in {place}",
+            range.first, range.last
+        ));
+        if !range.recorded {
+            out.line("  under stepkeep 0.1.0, which kept the settings of only the last of them");
+        }
+        let settings = range.settings.iter();
+        out.table(
+            "  ",
+            settings.map(|(path, v)| row![path, v.as_deref().unwrap_or("nothing")]),
+        );
+        if moved {
+            out.table("  ", devices(&range.devices));
+        }
+    }
 }
 
 /// A row for each dotted path.

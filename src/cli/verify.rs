@@ -80,6 +80,9 @@ fn describe(found: &Verification, root: &str, out: &mut Output) {
         None if has_lost_current => {
             format!("a resume would be refused; try: stepkeep repair {root}{rank}")
         }
-        None => format!("a resume would be refused; {RESTORE}"),
+        None => {
+            let advice = found.advice.as_deref().unwrap_or(RESTORE);
+            format!("a resume would be refused; {advice}")
+        }
     });
 }

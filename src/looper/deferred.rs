@@ -53,6 +53,10 @@ impl Deferred {
         outcome
     }
 
+    pub(super) fn is_idle(&self) -> bool {
+        lock(&self.0).waits.is_empty()
+    }
+
     fn pop(&self) -> Option<Wait> {
         lock(&self.0).waits.pop_front()
     }

@@ -129,6 +129,11 @@ impl Boundary<'_> {
         self.stop
     }
 
+    /// Whether there is deferred work that nobody has waited for.
+    pub(crate) fn has_deferred_work(&self) -> bool {
+        !self.deferred.is_idle()
+    }
+
     /// Waits for all [`Deferred`] work of this and earlier steps, and only then reports the
     /// first failure. A failure stays pending until some call reports it.
     ///

@@ -46,6 +46,10 @@ impl<'a> Recovery<'a> {
         &self.leased.root
     }
 
+    pub(crate) fn leased(&self) -> &LeasedRoot {
+        self.leased
+    }
+
     pub(crate) fn mirror(&self) -> Option<&Mirror> {
         self.mirror.as_deref()
     }

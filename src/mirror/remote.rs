@@ -191,7 +191,7 @@ impl Mirror {
         let root = self.address().as_path();
         match damage.is_empty() {
             true => Ok(()),
-            false => Err(Error::Corrupt { root, damage }),
+            false => Err(Error::corrupt(root, damage)),
         }
     }
 

@@ -99,11 +99,12 @@ pub(super) fn same_job<'a>(
         let Some((own_manifest, own)) = &own else {
             return Ok(());
         };
-        let (own, theirs) = (
-            job::read(root, own_manifest, own)?.0,
-            job::read(root, manifest, theirs)?.0,
+        let ((own, own_notes), (theirs, their_notes)) = (
+            job::read(root, own_manifest, own)?,
+            job::read(root, manifest, theirs)?,
         );
         let mut differences = differences::compare(&theirs.identity, &own.identity, &[]).refused;
+        differences.extend(their_notes.other_lineage(&own_notes));
         differences.extend(differences::compare_plans(&theirs.plan, &own.plan));
         let advice = format!(
             "{address} holds another job than {}; for a change that is allowed, run the job with its mirror",

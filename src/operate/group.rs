@@ -1,8 +1,10 @@
 //! The generations that all ranks of a group have.
 
+use std::collections::BTreeMap;
+
 use super::{TRIES, read_manifests};
-use crate::checkpoint::job::Notes;
-use crate::store::{History, Root, Writers};
+use crate::checkpoint::layouts::{Holding, complete};
+use crate::store::{Root, Writers, rank_roots};
 use crate::{Error, Result};
 
 /// What the ranks that are there have in common, by their manifests.
@@ -15,16 +17,22 @@ pub(super) struct Shared {
     pub(super) world_size: Option<usize>,
 }
 
-/// One rank's generations with their attempts, newest first.
-struct Listing {
-    ids: Vec<(u64, String)>,
-    agreed: bool,
-    world_size: Option<usize>,
+/// The ranks' roots in this folder, without those that another number of ranks has left behind.
+pub(super) fn ranks_in_use(root: &Root) -> Result<Vec<(usize, Root)>> {
+    let mut ranks = rank_roots(root)?;
+    // What is wrong with a root is for the caller to find, and to report.
+    if let Ok(Some(size)) = read_once(&ranks).map(|shared| shared.world_size) {
+        ranks.retain(|(rank, root)| *rank < size || is_live(root));
+    }
+    Ok(ranks)
+}
+
+fn is_live(root: &Root) -> bool {
+    Writers::of(root).is_ok_and(|writers| writers.live.is_some())
 }
 
 pub(super) fn shared(ranks: &[(usize, Root)]) -> Result<Shared> {
-    let is_live = |(_, root): &(_, Root)| Writers::of(root).is_ok_and(|w| w.live.is_some());
-    shared_while(ranks, || ranks.iter().any(is_live))
+    shared_while(ranks, || ranks.iter().any(|(_, root)| is_live(root)))
 }
 
 pub(super) fn shared_while(ranks: &[(usize, Root)], is_live: impl Fn() -> bool) -> Result<Shared> {
@@ -39,43 +47,32 @@ pub(super) fn shared_while(ranks: &[(usize, Root)], is_live: impl Fn() -> bool) 
 }
 
 fn read_once(ranks: &[(usize, Root)]) -> Result<Shared> {
-    let mut listings = Vec::new();
-    for (_, root) in ranks {
-        listings.push(match read_manifests(root, listing) {
+    let mut holdings = BTreeMap::new();
+    for (rank, root) in ranks {
+        let holding = match read_manifests(root, Holding::of) {
             // With no `CURRENT`, a resume is refused whatever the others record.
-            Err(Error::Corrupt { .. }) => Listing {
-                ids: Vec::new(),
-                agreed: true,
-                world_size: None,
+            Err(Error::Corrupt { .. }) => Holding {
+                commits: Vec::new(),
+                agreed: Some(0),
             },
             other => other?,
-        });
+        };
+        holdings.insert(*rank, holding);
     }
-    let first = listings.iter().take(1).flat_map(|listing| &listing.ids);
-    let common = first.filter(|id| listings.iter().all(|listing| listing.ids.contains(id)));
+    let common = complete(&holdings);
+    let any = holdings.values().flat_map(|holding| &holding.commits);
+    let world_size = common
+        .iter()
+        .chain(any)
+        .find_map(|commit| commit.world_size);
+    let alike = common.iter().filter(|commit| {
+        commit
+            .world_size
+            .is_none_or(|size| Some(size) == world_size)
+    });
     Ok(Shared {
-        cursors: common.map(|(cursor, _)| *cursor as usize).collect(),
-        agreed: listings.iter().any(|listing| listing.agreed),
-        world_size: listings.iter().find_map(|listing| listing.world_size),
-    })
-}
-
-fn listing(history: &History) -> Result<Listing> {
-    let (mut ids, mut world_size) = (Vec::new(), None);
-    for cursor in history.cursors().into_iter().rev() {
-        match history.manifest(cursor) {
-            Ok(manifest) => {
-                world_size = world_size.or_else(|| Notes::of(&manifest)?.world_size);
-                ids.push((cursor, manifest.attempt));
-            }
-            Err(Error::Corrupt { .. }) if !history.is_stale()? => {}
-            Err(error) => return Err(error),
-        }
-    }
-    let agreed = history.has_agreed();
-    Ok(Listing {
-        ids,
-        agreed,
+        cursors: alike.map(|commit| commit.cursor as usize).collect(),
+        agreed: holdings.values().any(|holding| holding.agreed.is_some()),
         world_size,
     })
 }

@@ -16,6 +16,7 @@
 mod copy;
 mod diff;
 mod export;
+mod fork;
 mod gc;
 mod group;
 mod job_roots;
@@ -38,6 +39,9 @@ use std::path::Path;
 pub use copy::{Copied, CopyOptions};
 pub use diff::{Diff, diff};
 pub use export::{Export, ExportOptions, export};
+#[cfg(test)]
+pub(crate) use fork::fork_to;
+pub use fork::{Fork, ForkOptions, ForkPoint, fork};
 pub use gc::{Freed, Gc, KeptScratch, gc};
 pub use log::{Follower, Generation, Log, LoggedEvent, follow, log};
 #[cfg(feature = "cli")]
@@ -47,7 +51,7 @@ pub use pull::pull;
 pub use push::push;
 pub use repair::{Candidate, Repair, repair};
 pub use rewind::{Rewind, rewind};
-pub use show::{ArtifactInfo, StateEntry, Summary, show};
+pub use show::{ArtifactInfo, ForkedFrom, StateEntry, StepRange, Summary, show};
 pub use status::{
     Ending, FailedCommits, Flag, Holder, Mirrored, RankStatus, RetainedGeneration, State, Status,
     status,

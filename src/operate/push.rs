@@ -6,7 +6,7 @@ use super::copy::{Copied, CopyOptions, note, same_job};
 use super::root_at;
 use crate::events::Event;
 use crate::mirror::{Choices, Mirror, Recovery, Store};
-use crate::store::{History, LeasedRoot, Root, outline, rank_roots, republish};
+use crate::store::{History, LeasedRoot, Root, outline, republish};
 use crate::{Error, Result};
 
 /// Verifies a root, and uploads what the mirror at `url` lacks of its generations. For a group it
@@ -31,7 +31,7 @@ pub(crate) fn push_to(
     store: &Store,
     mut options: CopyOptions,
 ) -> Result<Option<Copied>> {
-    let ranks = rank_roots(root)?;
+    let ranks = super::group::ranks_in_use(root)?;
     let mut roots: Vec<_> = ranks
         .iter()
         .map(|(rank, root)| (Some(*rank), root))

@@ -1,11 +1,12 @@
 //! What one generation holds.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Serialize;
 
 use super::{pick, read_steadily, root_at};
-use crate::checkpoint::job;
+use crate::checkpoint::{Span, job};
 use crate::devices::Topology;
 use crate::store::{History, Parts};
 use crate::{Digest, Result, Value};
@@ -26,10 +27,45 @@ pub struct Summary {
     pub identity: Value,
     /// The devices that the run had.
     pub devices: Topology,
+    /// The root that this one was forked from, if it is a fork.
+    pub fork: Option<ForkedFrom>,
+    /// The finished steps, in order, in ranges that ran alike.
+    pub history: Vec<StepRange>,
     /// The leaves of the state tree, in order.
     pub state: Vec<StateEntry>,
     /// In the order in which they were first added.
     pub artifacts: Vec<ArtifactInfo>,
+}
+
+/// Where a fork came from.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct ForkedFrom {
+    /// That root's path at the time.
+    pub root: String,
+    /// How many steps it took over. While the cursor is lower, it is still replaying them.
+    pub cursor: usize,
+    /// The paths of the identity that could change until its own first step.
+    pub allow_changes: Vec<String>,
+}
+
+/// Steps in a row that ran with the same settings, on the same devices and in the same root.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct StepRange {
+    /// The position of the first in the plan.
+    pub first: usize,
+    /// The position of the last.
+    pub last: usize,
+    /// Their value, as text, at each path of the identity that was not the same for all steps.
+    /// `None` where they had none.
+    pub settings: BTreeMap<String, Option<String>>,
+    /// The devices that they ran on.
+    pub devices: Topology,
+    /// The root that they ran in, if a fork took them over from it.
+    pub root: Option<String>,
+    /// If not, stepkeep 0.1.0 ran them, and the rest is known only of the last of them.
+    pub recorded: bool,
 }
 
 /// One leaf of a state.
@@ -95,10 +131,38 @@ fn summarize(history: &History, cursor: u64) -> Result<Summary> {
         cursor: cursor as usize,
         steps: job.plan.len(),
         identity: job.identity.as_value().clone(),
+        history: ranges(&notes, cursor),
+        fork: notes.fork.map(|fork| ForkedFrom {
+            root: fork.parent,
+            cursor: fork.at,
+            allow_changes: fork.allow_changes,
+        }),
         devices: notes.devices,
         state,
         artifacts: artifacts.collect(),
     })
+}
+
+fn ranges(notes: &job::Notes, cursor: u64) -> Vec<StepRange> {
+    let (spans, mut first) = (notes.spans(cursor), 0);
+    let newest = spans.iter().flat_map(|span| &span.settings);
+    let newest = newest.map(|(path, [_, newest])| (path.clone(), newest.clone()));
+    let newest: BTreeMap<_, _> = newest.collect();
+    let range = |span: Span| {
+        let own = span
+            .settings
+            .into_iter()
+            .map(|(path, [own, _])| (path, own));
+        StepRange {
+            first: std::mem::replace(&mut first, span.end),
+            last: span.end.saturating_sub(1),
+            settings: newest.clone().into_iter().chain(own).collect(),
+            devices: span.devices,
+            root: span.root,
+            recorded: span.recorded,
+        }
+    };
+    spans.into_iter().map(range).collect()
 }
 
 fn leaves(path: String, value: &Value, found: &mut Vec<StateEntry>) {

@@ -7,8 +7,8 @@ use serde::Serialize;
 
 use super::group::{self, Shared};
 use super::root_at;
-use crate::checkpoint::{job, name_steps};
-use crate::store::{History, Root, audit, rank_name, rank_roots};
+use crate::checkpoint::{fork, job, name_steps};
+use crate::store::{History, Root, audit, rank_name};
 use crate::{Damage, Error, Result};
 
 /// What [`verify`] found.
@@ -25,6 +25,8 @@ pub struct Verification {
     pub damage: Vec<DamageFound>,
     /// The cursor at which a resume would start. `None` if it would be refused.
     pub resume_at: Option<usize>,
+    /// If it would be refused: the command that saves the steps before the damage, if one can.
+    pub advice: Option<String>,
     /// How many ranks the job has, if this is a group that has committed.
     pub world_size: Option<usize>,
     /// The ranks that are in this folder, if it is a group's. The rest then holds for all of them
@@ -51,10 +53,18 @@ pub struct DamageFound {
 /// [`Error::NotFound`] if the folder is no root, and [`Error::Storage`] if a read fails.
 pub fn verify(root: impl AsRef<Path>, progress: impl Fn(u64, u64) + Sync) -> Result<Verification> {
     let root = root_at(root.as_ref())?;
-    match &rank_roots(&root)?[..] {
-        [] => verify_root(root, &progress),
+    let ranks = group::ranks_in_use(&root)?;
+    let mut found = match &ranks[..] {
+        [] => verify_root(root.clone(), &progress),
         ranks => verify_group(ranks, &progress),
+    }?;
+    if found.resume_at.is_none() && !found.damage.is_empty() {
+        let damage: Vec<_> = found.damage.iter().map(|d| d.damage.clone()).collect();
+        let first = ranks.first().map_or(&root, |(_, first)| first);
+        let history = History::open_serial(first.clone()).ok();
+        found.advice = history.and_then(|history| fork::rescue(&history, &root.path, &damage));
     }
+    Ok(found)
 }
 
 fn verify_group(

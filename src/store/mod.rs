@@ -19,18 +19,19 @@ mod write;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use admin::fork::{Seed, SeedState, Staging};
 pub(crate) use admin::gc::collect_garbage;
 pub(crate) use admin::repair::{Candidate, find_candidates, prepare_repair};
 pub(crate) use admin::rewind::{NewHead, republish};
 pub(crate) use format::current::{Current, Listed, Rewound};
 pub use format::digest::Digest;
 pub(crate) use format::digest::ObjectRef;
-pub(crate) use format::envelope;
 pub(crate) use format::generation::Generation;
 pub(crate) use format::index::{Entry, Table};
-pub(crate) use format::layout::{is_reserved, object_name};
+pub(crate) use format::layout::{STAGING_MARK, is_reserved, object_name};
 pub(crate) use format::manifest::Manifest;
 pub(crate) use format::version::{Format, Magic, Unreadable};
+pub(crate) use format::{envelope, gaps};
 pub(crate) use gc::catalog::Pinned;
 pub(crate) use gc::disk_usage::{Amount, leftovers, size_on_disk};
 pub(crate) use gc::retention::Retention;
@@ -53,14 +54,14 @@ pub(crate) use read::load::{
     Accept, Allocate, Found, Loaded, Wishes, load_for_run, load_newest, verify_newest,
 };
 pub(crate) use read::metadata::{Continuation, Label, outline};
-pub(crate) use read::objects::split_damage;
+pub(crate) use read::objects::{read_whole, split_damage};
 pub(crate) use read::scratch::Strangers;
 pub(crate) use read::unread::{UnreadPart, keep_newest, read_parts};
 pub(crate) use read::verify::{PassedOver, Verified, Verifier, first_whole, refuse_damage};
 pub(crate) use root::Root;
 pub(crate) use transfer::{Incoming, Outgoing};
 pub(crate) use write::artifact_file;
-pub(crate) use write::draft::{Blob, Changes, Draft, Origin, Put, Source};
+pub(crate) use write::draft::{Blob, Changes, Draft, Hashed, Origin, Put, Source};
 pub(crate) use write::leased_root::LeasedRoot;
 pub(crate) use write::writer::{Receipt, RunSettings, Writer};
 

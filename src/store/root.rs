@@ -55,7 +55,7 @@ impl Root {
     }
 
     /// A name for a folder or a file that is never used twice.
-    pub(super) fn new_token(&self) -> Result<String> {
+    pub(crate) fn new_token(&self) -> Result<String> {
         let bits = self.host.random().at("draw a name in", &self.path)?;
         Ok(format!("{TOKEN_PREFIX}{bits:032x}"))
     }
@@ -107,7 +107,7 @@ impl Root {
 
     pub(crate) fn corrupt(&self, damage: Vec<Damage>) -> Error {
         let root = self.path.to_path_buf();
-        Error::Corrupt { root, damage }
+        Error::corrupt(root, damage)
     }
 
     pub(crate) fn env(&self) -> Env {

@@ -1,6 +1,6 @@
 //! Objects on their way out of a root and into it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use bytes::Bytes;
 
@@ -13,6 +13,16 @@ use crate::Result;
 use crate::error::IoContext;
 use crate::sys::buffer::Buffer;
 use crate::sys::disk::{Create, FileReader, FileWriter};
+
+/// Gives an object a name outside its root, or else copies it there. Returns the bytes copied.
+pub(crate) fn share(root: &Root, object: ObjectRef, to: &Path) -> Result<u64> {
+    objects::check_present(root, object)?;
+    let from = root.object(object.digest);
+    match root.disk.link(&from, to) {
+        Ok(()) => Ok(0),
+        Err(_) => (root.disk.copy(&from, to).map(|()| object.len)).at("copy", &from),
+    }
+}
 
 /// Reads an object piece by piece. The last piece is given only if all of them were right.
 pub(crate) struct Outgoing<'a> {

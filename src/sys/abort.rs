@@ -85,6 +85,10 @@ impl Disk for Abortable<Arc<dyn Disk>> {
         self.inner.link(from, to)
     }
 
+    fn copy(&self, from: &Path, to: &Path) -> io::Result<()> {
+        self.check_abort().and_then(|()| self.inner.copy(from, to))
+    }
+
     fn revalidate(&self, path: &Path) -> io::Result<()> {
         self.inner.revalidate(path)
     }

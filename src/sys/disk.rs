@@ -27,6 +27,12 @@ pub(crate) trait Disk: Send + Sync {
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()>;
     /// Gives a file a second name, which must be new.
     fn link(&self, from: &Path, to: &Path) -> io::Result<()>;
+    /// Copies a file to a new, read-only one, which shares its blocks where the file system can.
+    fn copy(&self, from: &Path, to: &Path) -> io::Result<()> {
+        let bytes = self.open(from)?.prefix(u64::MAX)?;
+        let mut file = self.create(to, Create::ReadOnly)?;
+        file.write(&bytes).and_then(|()| file.close())
+    }
     /// Asks this host to drop what it has cached of a file's name and size, so that the next call
     /// sees what other hosts have done. It fails if the folder is gone.
     fn revalidate(&self, path: &Path) -> io::Result<()>;

@@ -83,6 +83,12 @@ impl Disk for OsDisk {
         fs::hard_link(from, to)
     }
 
+    fn copy(&self, from: &Path, to: &Path) -> io::Result<()> {
+        // Not `fs::copy`, which would empty `from` if a link that failed has taken effect.
+        let (mut from, mut to) = (open(from)?, create(to, Create::ReadOnly)?);
+        io::copy(&mut from, &mut to).and_then(|_| to.sync_all())
+    }
+
     fn revalidate(&self, path: &Path) -> io::Result<()> {
         /// More than a root or a writer's folder holds, and a bound on the cost in `objects/`.
         const NAMES: usize = 1000;

@@ -7,7 +7,7 @@ use tempfile::TempDir;
 use super::compare::generations;
 use super::verdict::{Finding, Verdict};
 use crate::error::IoContext;
-use crate::store::{History, Root};
+use crate::store::{History, Root, Seed};
 use crate::sys::env::Env;
 use crate::{Adapter, Checkpoint, Config, Error, Looper, Plan, Result, Step, load};
 
@@ -57,7 +57,8 @@ pub fn check_resume(mut attempt: impl FnMut(&Path) -> Result<()>) -> Result<Verd
     for start in 0..=plan.len() {
         let trial = Trial::new()?;
         if start > 0 {
-            expected.branch(start as u64, trial.root())?;
+            let to = Root::new(trial.root(), Env::real())?;
+            Seed::copy_of(expected.outline(start as u64)?).plant(expected.root(), &to)?;
         }
         attempt(trial.root())?;
         let (its_plan, found) = trial.result(start)?;

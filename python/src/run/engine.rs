@@ -251,6 +251,10 @@ impl Engine {
         Ok(self.handle.device_for(&stored.parse().raise()?).to_string())
     }
 
+    fn log(&self, position: Option<u64>, name: &str, value: f64) -> PyResult<()> {
+        self.handle.log_at(position, name, value).raise()
+    }
+
     fn streams(&self) -> Streams {
         Streams::new(self.calls.caller.clone())
     }

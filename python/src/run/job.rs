@@ -3,8 +3,11 @@
 use std::sync::Arc;
 
 use pyo3::prelude::*;
-use stepkeep::{Adapter, Artifacts, Capture, Error, Handover, Identity, Result, Value};
+use stepkeep::{
+    Adapter, Artifacts, Capture, Error, Handover, Identity, OldRank, Replay, Result, Value,
+};
 
+use crate::reader::Snapshot;
 use crate::runtime::blocking::Caller;
 use crate::values::allocator::Allocated;
 use crate::values::artifacts::{self, Artifact};
@@ -50,6 +53,23 @@ fn changes(list: &Bound<PyAny>) -> PyResult<Changes> {
     Ok(list.into_iter().map(change).collect())
 }
 
+/// `captured` is a state, and all the artifacts or `None`.
+fn capture_of(job: &Bound<PyAny>, captured: &Bound<PyAny>) -> PyResult<Capture<Value>> {
+    let (state, all): (Bound<PyAny>, Option<Bound<PyAny>>) = captured.extract()?;
+    let state = from_python(&state)?;
+    let version = job.getattr_opt("format_version")?;
+    let version = version.map_or(Ok(1), |version| version.extract())?;
+    let Some(all) = all else {
+        return Ok(Capture::new(state).needs_format(version));
+    };
+    let all = changes(&all)?
+        .into_iter()
+        .filter_map(|(name, a)| Some((name, a?)));
+    Ok(Capture::complete(state)
+        .needs_format(version)
+        .with_artifacts(all))
+}
+
 impl Adapter for Job {
     type State = Value;
 
@@ -69,22 +89,7 @@ impl Adapter for Job {
     }
 
     fn capture(&mut self) -> Result<Capture<Value>> {
-        self.call(|job| {
-            let (state, all): (Bound<PyAny>, Option<Bound<PyAny>>) =
-                job.call_method0("capture")?.extract()?;
-            let state = from_python(&state)?;
-            let version = job.getattr_opt("format_version")?;
-            let version = version.map_or(Ok(1), |version| version.extract())?;
-            let Some(all) = all else {
-                return Ok(Capture::new(state).needs_format(version));
-            };
-            let all = changes(&all)?
-                .into_iter()
-                .filter_map(|(name, a)| Some((name, a?)));
-            Ok(Capture::complete(state)
-                .needs_format(version)
-                .with_artifacts(all))
-        })
+        self.call(|job| capture_of(job, &job.call_method0("capture")?))
     }
 
     fn restore(&mut self, state: Value, artifacts: Artifacts) -> Result<()> {
@@ -96,6 +101,33 @@ impl Adapter for Job {
             job.call_method1("restore", (tree, artifacts::list(&artifacts)))
                 .map(drop)
         })
+    }
+
+    fn replay(&mut self, replay: Replay) -> Result<()> {
+        let allocated = self.allocated.clone();
+        self.call(move |job| {
+            let remnant = replay.remnant();
+            let remnant = remnant.map(|tree| to_python(job.py(), tree, &allocated));
+            let handles = artifacts::list(replay.artifacts());
+            job.call_method1("replay", (replay.reused(), handles, remnant.transpose()?))
+                .map(drop)
+        })
+    }
+
+    fn reshard(&mut self, old: &[OldRank], rank: usize, size: usize) -> Result<Capture<Value>> {
+        let old = old.to_vec();
+        self.call(move |job| {
+            let old = old
+                .into_iter()
+                .map(|old| Snapshot::of_old_rank(job.py(), old));
+            let arguments = (old.collect::<PyResult<Vec<_>>>()?, rank, size);
+            capture_of(job, &job.call_method1("reshard", arguments)?)
+        })
+    }
+
+    fn has_deferred_work(&self) -> Option<bool> {
+        let read = self.call(|job| job.getattr("deferred")?.getattr("is_idle")?.is_truthy());
+        Some(!read.unwrap_or(false))
     }
 
     fn takes_committed_late(&self) -> bool {

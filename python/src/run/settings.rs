@@ -39,6 +39,9 @@ struct Keywords {
     device_check: String,
     device_map: Vec<(String, String)>,
     allow_changes: Vec<String>,
+    replay: bool,
+    reshard: bool,
+    per_rank: Vec<String>,
     deadline: String,
     deadline_margin: Option<Duration>,
     on_commit_error: String,
@@ -75,6 +78,9 @@ impl Keywords {
             .device_check(device_check)
             .device_counter(Arc::new(torch_device_count))
             .allow_changes(self.allow_changes)
+            .replay(self.replay)
+            .reshard(self.reshard)
+            .per_rank(self.per_rank)
             .deadline(self.deadline.parse()?)
             .on_commit_error(self.on_commit_error.parse()?)
             .check_finite(self.check_finite)

@@ -16,6 +16,7 @@ class Adapter(Protocol):
     durable. The boundary then waits for its commit, unless the adapter has the attribute
     `takes_committed_late = True`: the handles may then come after the next step has run.
     `capture` is also tried at the first boundary, unless `allows_trial_capture = False`.
+    With `replay=True` it needs `replay(reused, artifacts)`, which gets what a fork took over.
     Every method is called on the loop's thread.
     """
 
@@ -39,16 +40,18 @@ class AdapterJob(Job):
     def capture(self) -> tuple[object, Changes]:
         match self._adapter.capture():
             case (state, Mapping() as artifacts):
-                changes: Changes = []
-                # One by one: the mapping may make each value only when it is asked for.
-                for name, value in artifacts.items():
-                    _artifacts.check(name, value)
-                    changes += _artifacts.to_native({name: value}, self.streams)
+                changes = _artifacts.each_to_native(artifacts, self.streams)
                 return self._pack(state, {}), changes
         raise Invalid("an adapter's capture() must return (state, a mapping of all artifacts)")
 
     def restore(self, tree: object, handles: Handles) -> None:
         self._adapter.restore(self._unpack(tree)[0], _artifacts.wrap(handles))
+
+    def replay(self, reused: int, handles: Handles, remnant: object) -> None:
+        if (replay := getattr(self._adapter, "replay", None)) is None:
+            raise Invalid("with replay=True, an adapter needs the method replay(reused, artifacts)")
+        self.reused = reused
+        replay(reused, _artifacts.wrap(handles))
 
     def committed(self, handles: Callable[[], Handles]) -> None:
         if (committed := getattr(self._adapter, "committed", None)) is not None:

@@ -5,12 +5,14 @@ import os
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from signal import Signals
+from typing import Any
 
 from .. import _native
 from .._errors import Invalid, NotFound, Stopped
 from .._events import Event
+from .._key_path import check_name
 from . import signal_handlers
 from .group import Group
 
@@ -90,6 +92,18 @@ class Attempt:
             where = "when this process was forked" if self.is_forked else "when the run ended"
             raise NotFound(f"the artifact {name!r} was not yet committed {where}")
         return handle
+
+    def log(self, position: int | None, numbers: Mapping[str, Any]) -> None:
+        """Keeps numbers with the step at this position, or with the one that runs."""
+        for name, value in numbers.items():
+            check_name(name, "the name of a logged number")
+            try:
+                if isinstance(value, str | bytes):
+                    raise TypeError
+                number = float(value.item() if hasattr(value, "item") else value)
+            except (TypeError, ValueError, OverflowError, RuntimeError):
+                raise Invalid(f"log takes single numbers, and {name} is {value!r:.80}") from None
+            self.engine.log(position, name, number)
 
     def close(self, error: BaseException | None) -> None:
         """Waits for the commit in flight, and frees the root. It may be called again."""

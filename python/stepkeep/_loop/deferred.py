@@ -22,6 +22,10 @@ class Deferred:
             raise Invalid(f"defer takes a future with a result() method, not {future!r}")
         self._futures.append(future)
 
+    @property
+    def is_idle(self) -> bool:
+        return not self._futures and self.at_this_boundary is None
+
     def poll(self) -> None:
         """Drops finished work. If any has failed, waits for the rest and raises its error."""
         while self._futures and getattr(self._futures[0], "done", bool)():

@@ -28,6 +28,13 @@ def split(tree: Any) -> tuple[Any, dict[str, Any]]:
     return extras.pop("state", tree), extras
 
 
+def join(tree: object, extras: dict[str, Any]) -> object:
+    """The opposite of `split`."""
+    if not extras:
+        return tree
+    return tree | {_OURS: extras} if isinstance(tree, dict) else {_OURS: extras | {"state": tree}}
+
+
 class Job:
     """Waits for deferred work, encodes the state, and saves the global random generators."""
 
@@ -36,6 +43,10 @@ class Job:
         self.streams: Streams | None = None
         self.device_for: torch_backend.DeviceFor | None = None
         """Set if a resume may move the state to other devices."""
+        self.reused = 0
+        """How many steps a fork took over, if this attempt has any of them to replay."""
+        self.reshard: Callable[[list[_native.Snapshot], int, int], object] | None = None
+        """The engine calls it to make this rank's share of what other ranks committed."""
         self._saves_rng = rng
         self._rng: dict[str, Any] | None = None
         self._ready = False
@@ -86,11 +97,7 @@ class Job:
         encoder.warn_of_overlap()
         if self._saves_rng:
             extras["rng"] = encode(global_rng.capture(), "the random state")
-        if not extras:
-            return tree
-        return (
-            tree | {_OURS: extras} if isinstance(tree, dict) else {_OURS: extras | {"state": tree}}
-        )
+        return join(tree, extras)
 
     def _unpack(self, tree: object) -> tuple[Any, dict[str, Any]]:
         state, extras = split(tree)

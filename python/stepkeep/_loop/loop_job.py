@@ -11,7 +11,7 @@ from .._steps import Row, Step
 from .._tracking import ChangeStore, ModuleStore
 from .attempt import Attempt
 from .containers import Artifacts, State, StepActivity
-from .job import Changes, Handles, Job
+from .job import Changes, Handles, Job, split
 
 
 class LoopJob(Job):
@@ -68,7 +68,7 @@ class LoopJob(Job):
         self._rebuilding = store
         try:
             stored = ChainMap(self._private, self.artifacts)
-            store.restore(cursor, self._restored, stored, rebuild_at)
+            store.restore(max(cursor, self.reused), self._restored, stored, rebuild_at)
         finally:
             self._rebuilding = None
         self._store = store
@@ -85,7 +85,8 @@ class LoopJob(Job):
         return self._store
 
     def resume_changes(self, store: ChangeStore, plan: list[Row], cursor: int) -> None:
-        store.resume([name for _, _, name in plan], cursor, self._restored, self._private)
+        names = [name for _, _, name in plan]
+        store.resume(names, cursor, self.reused, self._restored, self._private)
 
     def _check_untracked(self) -> None:
         if self._store or self._rebuilding or self._has_finished_a_step:
@@ -135,7 +136,9 @@ class LoopJob(Job):
         self._check_state_once()
         cursor = self._attempt.cursor
         private: Changes = []
-        if self._store is not None:
+        if self._store is not None and cursor <= self.reused:
+            self._store.check_reused(cursor - 1)
+        elif self._store is not None:
             public, private = self._store.save(cursor - 1)
             self.artifacts.update(public)
         return self.artifacts.hand_over(cursor, self.streams) + private
@@ -161,7 +164,17 @@ class LoopJob(Job):
             raise Mismatch("the checkpoint's state is no dict; resume it with its adapter")
         self.state.clear()
         self.state.update(state)
-        is_tracked = "tracked" in self._restored
+        self._take(handles, is_tracked="tracked" in self._restored)
+
+    def replay(self, reused: int, handles: Handles, remnant: object) -> None:
+        """`remnant` is what the fork kept of the state, unless `restore` has had a whole one."""
+        self.reused = reused
+        if remnant is not None:
+            _, self._restored = split(remnant)
+            # If the state was damaged, only the artifacts tell.
+            self._take(handles, is_tracked="tracked" in self._restored or not remnant)
+
+    def _take(self, handles: Handles, *, is_tracked: bool) -> None:
         self._private = _artifacts.wrap(
             h for h in handles if is_tracked and h[0].startswith(PRIVATE)
         )

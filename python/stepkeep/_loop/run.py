@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, SupportsFloat
 
 from .. import _native
 from .._arguments import of_type, path_of
@@ -24,6 +24,7 @@ from .attempt import Attempt
 from .deferred import Future
 from .group import Group
 from .loop_job import LoopJob
+from .resharding import Reshard, share_of
 from .settings import settings
 from .tracker import Tracker
 
@@ -54,7 +55,10 @@ class Run:
             to accept any devices, and move the state to them.
         device_map: With `"any"`: where the state of a stored device goes, such as
             `{"cuda:3": "cuda:0"}`. The others go by the rule in docs/devices.md.
-        allow_changes: Paths of the identity that may differ, with `*` for one segment.
+        allow_changes: Paths of the identity that may differ, with `*` for one segment. `"plan"`
+            lets the steps after the finished ones change.
+        replay: Says that the loop does a step's work only `if not step.reused`. It can then go on
+            from a fork that has no state, by running through the finished steps again.
         on_commit_error: `"raise"`, or `"continue"` to warn on a full disk and try again later.
         check_finite: Whether to refuse a commit whose state has NaN or infinity.
         deadline: When this attempt must have ended: a duration from entering the run (seconds, a
@@ -70,6 +74,10 @@ class Run:
         mirror_patience: How long to wait out its outage at the start; by default 5 minutes.
         group: A `torch.distributed` process group, whose ranks then commit, stop and resume
             together, each in `root/rank-N`. Every rank must enter the run.
+        reshard: Lets the job go on with another number of ranks. It is called with the old ranks'
+            snapshots, this rank and the number of ranks, and returns this rank's state and
+            artifacts. `split_batches` makes one.
+        per_rank: Paths of the identity that depend on the number of ranks, and may differ then.
         rng: Whether the global generators of `random`, NumPy and torch are saved.
         progress: Whether to show a bar, if standard error is a terminal.
         on_event: Called with each `Event`, from any thread. It must not call the run back.
@@ -99,6 +107,7 @@ class Run:
         device_check: str = "strict",
         device_map: Mapping[Any, object] | None = None,
         allow_changes: Iterable[str] = (),
+        replay: bool = False,
         on_commit_error: str = "raise",
         check_finite: bool = False,
         deadline: str | float | timedelta | datetime | None = "auto",
@@ -110,6 +119,8 @@ class Run:
         mirror_wait: str | float | timedelta | None = None,
         mirror_patience: str | float | timedelta | None = None,
         group: object = None,
+        reshard: Reshard | None = None,
+        per_rank: Iterable[str] = (),
         rng: bool = True,
         progress: bool = False,
         on_event: Callable[[Event], object] | None = None,
@@ -129,6 +140,9 @@ class Run:
             device_check=device_check,
             device_map=device_map,
             allow_changes=allow_changes,
+            replay=replay,
+            reshard=reshard,
+            per_rank=per_rank,
             on_commit_error=on_commit_error,
             check_finite=check_finite,
             deadline=deadline,
@@ -155,6 +169,8 @@ class Run:
             self._job = AdapterJob(rng, adapter)
         else:
             raise Invalid("an adapter needs the methods capture() and restore(state, artifacts)")
+        if reshard is not None:
+            self._job.reshard = partial(share_of, reshard)
         self._listener: Callable[[Event], object] | None = None
         self._bar: _native.ProgressBar | None = None
         self._track_once_started: Callable[[list[Row], int], None] | None = None
@@ -199,7 +215,8 @@ class Run:
         self._before_steps()
         while (cursor := self.cursor) < len(plan):
             step = Step(*plan[cursor])
-            step._job = job
+            step._job, step._reused = job, cursor < self.reused
+            step._log = partial(self._attempt.log, cursor)
             if job is not None:
                 job.check_tracked()
                 job.activity.take()
@@ -341,6 +358,11 @@ class Run:
         return self._attempt.cursor
 
     @property
+    def reused(self) -> int:
+        """How many steps a fork took over, if this attempt has any of them to replay, and else 0."""
+        return self._job.reused
+
+    @property
     def durable(self) -> int:
         """How many steps are known to be durable; in a group, on every rank."""
         return self._entered().durable
@@ -450,6 +472,10 @@ class Run:
         """Makes the next commit wait for `future.result()`. If that raises, the run ends."""
         self._job.deferred.add(future)
         self._job.note_activity()
+
+    def log(self, /, **numbers: SupportsFloat) -> None:
+        """Like `Step.log`, for the step that is running."""
+        self._attempt.log(None, numbers)
 
     def tick(self, phase: str | None = None) -> None:
         """Reports progress inside a long step, with an optional phase. Any thread may call it."""

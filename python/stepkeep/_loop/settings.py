@@ -2,14 +2,14 @@
 
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
 from .. import _native
-from .._arguments import duration_of, of_type, whole_number
+from .._arguments import duration_of, of_type, paths_of, several, whole_number
 from .._errors import Invalid
 
 keeps_every_step: ContextVar[Path | None] = ContextVar("keeps_every_step", default=None)
@@ -32,7 +32,7 @@ def settings(root: str, **keywords: Any) -> _native.Settings:
         keywords["keep_every"] = 1
     for name in ("resume", "verify", "snapshot", "device_check", "on_commit_error"):
         of_type(name, keywords[name], str)
-    for name in ("background", "check_finite", "watch"):
+    for name in ("background", "check_finite", "watch", "replay"):
         of_type(name, keywords[name], bool)
     keywords["mirror"] = _mirror(keywords["mirror"])
     keywords["interval"] = _interval(keywords["interval"])
@@ -45,12 +45,15 @@ def settings(root: str, **keywords: Any) -> _native.Settings:
     for name in ("keep_last", "keep_every"):
         if name == "keep_last" or keywords[name] is not None:
             keywords[name] = whole_number(name, keywords[name])
-    paths = _several(keywords["allow_changes"])
-    keywords["allow_changes"] = [of_type("a path in allow_changes", path, str) for path in paths]
+    for name in ("allow_changes", "per_rank"):
+        keywords[name] = paths_of(name, keywords[name])
+    if not (keywords["reshard"] is None or callable(keywords["reshard"])):
+        raise Invalid(f"reshard must be a function, not {keywords['reshard']!r}")
+    keywords["reshard"] = keywords["reshard"] is not None
     if keywords["devices"] is not None:
         pools = of_type("devices", keywords["devices"], Mapping).items()
         keywords["devices"] = [
-            (of_type("a role in devices", role, str), [str(device) for device in _several(pool)])
+            (of_type("a role in devices", role, str), [str(device) for device in several(pool)])
             for role, pool in pools
         ]
     moves = {} if keywords["device_map"] is None else keywords["device_map"]
@@ -81,8 +84,3 @@ def _deadline(deadline: Any) -> str:
     if deadline is None or isinstance(deadline, str):
         return "none" if deadline is None else deadline
     return f"{round(duration_of('deadline', deadline).total_seconds() * 1000)}ms"
-
-
-def _several(items: object) -> list[object]:
-    """One item may be given without a list around it."""
-    return list(items) if isinstance(items, Iterable) and not isinstance(items, str) else [items]

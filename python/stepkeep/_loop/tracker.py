@@ -20,6 +20,9 @@ class Tracker:
         A tensor that a later finished step changed again is left for that step. What the program
         changed before its first call is not saved, since every attempt does that again.
 
+        In a replay, load each reused step before its boundary. The model is then as it was after
+        the first `count` steps.
+
         Raises:
             Invalid: The run has no steps yet.
             Mismatch: The model cannot take what the steps saved.
@@ -29,7 +32,8 @@ class Tracker:
     def compare(self, names: Iterable[str]) -> None:
         """Names modules that the next step may change. Every byte of them is then compared.
 
-        Call it before the step's work. A module counts without its children.
+        Call it before the step's work. A module counts without its children. In a reused step, name
+        the modules that you are about to run.
 
         Raises:
             Invalid: A name is no submodule, or finished steps are not loaded yet.

@@ -15,7 +15,7 @@ from .host import Host
 from .identity import data_digest
 from .seeds import seeds, torch_seed
 
-SET_BY_PLUGINS = ("steps", "adapter", "rng")
+SET_BY_PLUGINS = ("steps", "adapter", "rng", "replay", "reshard", "per_rank")
 _STOP_SIGNALS = ("INT", "TERM")
 
 _awaiting_job: set[str] = set()

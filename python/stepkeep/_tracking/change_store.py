@@ -45,6 +45,10 @@ class ChangeStore(ModuleStore):
         self._pending: list[StepRecord] | None = None
         """The finished steps that are not loaded yet. None until `resume`."""
         self._has_begun = False
+        self._position = self._reused = 0
+        """The step that is due, and how many a fork took over."""
+        self._lost: set[int] = set()
+        """The reused steps whose tensors were dropped, since later ones replaced them all."""
         self._compared: dict[str, Fingerprint | None] = {}
         """Fingerprints of every byte before the step. None for a tensor that is saved anyway."""
         self._changed: list[str] = []
@@ -56,14 +60,16 @@ class ChangeStore(ModuleStore):
         self,
         names: Sequence[str],
         cursor: int,
+        reused: int,
         state: Mapping[str, Any],
         artifacts: Mapping[str, Stored],
     ) -> None:
         """Checks that this is the first attempt's model, and loads nothing."""
-        self._names = names
+        self._names, self._position, self._reused = names, cursor, reused
+        cursor = max(cursor, reused)
         self._artifacts = Broadcast(artifacts, self._replicas) if self._replicas else artifacts
         self._origin = state.get("origin") or Origin.of(self._first).pack()
-        if cursor and not state.get("changes_only"):
+        if cursor and not state.get("changes_only", bool(reused) and not state):
             raise Mismatch("the checkpoint was made without run.track_changes")
         if cursor and (found := Origin.unpack(self._origin).differences(self._first, {}, {}, {})):
             self._diagnostics.another_model(found)
@@ -72,7 +78,8 @@ class ChangeStore(ModuleStore):
     def check_loaded(self) -> None:
         if self._pending is None:
             raise Invalid("the run has no steps yet; give them to Run, or to run.start")
-        if self._pending:
+        # In a replay, each step is loaded in its turn.
+        if self._pending and not self._position <= self._pending[0].position < self._reused:
             missing = self._pending[0].name
             raise Invalid(f"the model lacks the finished step {missing!r}; call tracker.load()")
 
@@ -93,16 +100,29 @@ class ChangeStore(ModuleStore):
                 self._holders.update(dict.fromkeys(record.entries, record))
                 if self._is_saver and record.tensors_artifact in self._artifacts:
                     self._with_tensors[record.position] = record
+            if self._reused:
+                self._hold_in_turn(self._pending)
         self._has_begun, self._latest = True, Scan(self._model, self._latest)
         if due:
             loader = Loader(self._model, self._latest, self._scratch)
             for record in due:
                 self._tick()
-                self._load(loader, record, self._holders)
+                if self._reused:
+                    self._holders.update(dict.fromkeys(record.entries, record))
+                    for path in record.entries:
+                        loader.loaded.pop(path, None)
+                if record.position not in self._lost:
+                    self._load(loader, record, self._holders)
             self._latest = Scan(self._model, self._latest)
             if wrong := self._failed_to_load(self._latest, loader):
                 raise mismatch(wrong, "\nThey were loaded, but the model does not show them")
             del self._pending[: len(due)]
+
+    def _hold_in_turn(self, records: Sequence[StepRecord]) -> None:
+        """A replay runs the model as each step left it, not as a later one did."""
+        has_data = (r for r in records if any(entry.has_data for entry in r.entries.values()))
+        self._lost = {record.position for record in has_data if not self._is_needed(record)}
+        self._holders.clear()
 
     def compare(self, names: Iterable[str]) -> None:
         """Notes every byte of these modules' own tensors, to be compared at the next `save`."""
@@ -112,12 +132,27 @@ class ChangeStore(ModuleStore):
         for name in names:
             if (node := tree.find(self._model, name)) is None:
                 raise Invalid(f"{name!r} names no submodule of the model")
-            if self._is_saver:
+            if self._position < self._reused:
+                self._refuse_lost(_registered(node))
+            elif self._is_saver:
                 slots.update(_registered(node))
         slots = {path: slot for path, slot in slots.items() if path not in self._compared}
         # One that the model gained may have begun as `torch.empty`, with any bytes at all.
         self._compared.update(dict.fromkeys(slots))
         self._compared.update(_whole({p: s for p, s in slots.items() if p in self._first.infos}))
+
+    def _refuse_lost(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            if (record := self._holders.get(path)) is not None and record.position in self._lost:
+                raise Invalid(
+                    f"the replay needs {path} as step {record.name!r} left it, and a later step "
+                    "has replaced that; fork at a cursor that is retained"
+                )
+
+    def check_reused(self, position: int) -> None:
+        self._position = position + 1
+        self.check_loaded()
+        super().check_reused(position)
 
     def save(self, position: int) -> Saved:
         self.check_loaded()

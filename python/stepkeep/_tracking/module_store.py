@@ -10,9 +10,9 @@ from .._tensors.torch_backend import DeviceFor
 from .detection import fingerprints
 from .detection.metadata import slot_info
 from .detection.scan import Scan
-from .diagnostics import Diagnostics, Difference, class_mismatch, mismatch
+from .diagnostics import Diagnostics, Difference, class_mismatch, list_names, mismatch
 from .model import tree
-from .model.slot import Scratch
+from .model.slot import REGISTERED, Scratch
 from .model.slots import slots_of
 from .records import checks, remade
 from .records.loading import Loader
@@ -209,6 +209,21 @@ class ModuleStore:
         if position + 1 == len(self._names):
             end(self._root)
         return Saved({record.module_artifact: saver.own}, self._keep(record, saver, after))
+
+    def check_reused(self, position: int) -> None:
+        """In place of `save`, for a step whose results a fork has: it may only run the model."""
+        before, after = self._latest, Scan(self._model, self._latest)
+        changed = [path for path in after.changed_since(before) if after.differs_at(path, before)]
+        infos = before.infos | after.infos
+        if tensors := [path for path in changed if infos[path].kind in REGISTERED]:
+            raise Invalid(
+                f"the reused step {self._names[position]!r} changed {list_names(tensors)}, though "
+                "its results were in place already; do a step's work only `if not step.reused`"
+            )
+        # The finished steps ran the model too, so what they saved includes such changes.
+        if saved := self._holders.keys() & {*changed, *after.changed_values(before)}:
+            after = self._reload(after, saved)
+        self._latest, self._next_befores = after, [after]
 
     def _keep(self, record: StepRecord, saver: Saver, after: Scan) -> Private:
         """Makes the record the latest, and drops the tensors that it has made needless."""

@@ -8,12 +8,15 @@ use super::retry;
 use crate::checkpoint::adapter::{Adapter, Capture, Handover, tell_committed};
 use crate::checkpoint::config::Config;
 use crate::checkpoint::handle::CheckpointHandle;
-use crate::checkpoint::identity::job::Notes;
+use crate::checkpoint::identity::job::{Heritage, Notes};
+use crate::checkpoint::identity::provenance::before_own;
 use crate::checkpoint::stored::Artifacts;
 use crate::looper::StopReason;
 use crate::state::{Value, codec};
+use crate::store::gaps::Cause;
 use crate::store::{Changes, Format};
-use crate::{Difference, Error, Result, events, state};
+use crate::sys::sync::lock;
+use crate::{Error, Result, events, state};
 
 /// Makes the calls to the adapter between the restore and the end of the run.
 pub(crate) struct Capturer {
@@ -21,8 +24,7 @@ pub(crate) struct Capturer {
     handle: CheckpointHandle,
     steps: usize,
     world_size: Option<usize>,
-    /// Allowed changes of the identity that no manifest records yet.
-    changed: Vec<Difference>,
+    heritage: Heritage,
     /// The cursor of the last capture that was made for a commit.
     captured_at: usize,
     /// Whether the adapter can hear of a commit after the boundary that captured.
@@ -46,14 +48,14 @@ impl Capturer {
         handle: CheckpointHandle,
         steps: usize,
         world_size: Option<usize>,
-        changed: Vec<Difference>,
+        heritage: Heritage,
     ) -> Self {
         Self {
             config,
             handle,
             steps,
             world_size,
-            changed,
+            heritage,
             captured_at: 0,
             committed_late: adapter.takes_committed_late(),
             restorable: false,
@@ -92,7 +94,11 @@ impl Capturer {
         self.request(committer, cursor, state, format_version, stop)
     }
 
-    fn add_capture(&mut self, committer: &Committer, cursor: usize, captured: Changes) {
+    fn add_capture(&mut self, committer: &Committer, cursor: usize, mut captured: Changes) {
+        if captured.complete || !captured.puts.is_empty() || !captured.removed.is_empty() {
+            // Any step since the last commit may have made them.
+            captured.note_gap(0, Cause::Uncommitted, "");
+        }
         self.captured_at = cursor;
         let keeps_all = self.committed_late && !self.handle.gave_handles();
         committer.update_pending(|pending, durable| {
@@ -117,13 +123,22 @@ impl Capturer {
             steps: self.steps,
             devices: self.config.devices.clone(),
             stop,
-            changed: self.changed.clone(),
+            changed: self.heritage.changed.clone(),
             world_size: self.world_size,
+            earlier: Some(before_own(&self.heritage.earlier, &self.config.devices)),
+            fork: self.heritage.fork.clone(),
         };
+        let log = lock(&self.handle.0.progress.log).up_to(cursor as u64)?;
+        let mut format = Format::new(format_version)?;
+        if notes.fork.is_some() || !log.is_empty() {
+            format = format.max(Format::FORKS_AND_LOGS);
+        }
         let closing = stop.is_some() || cursor == self.steps;
         Ok(Request {
             state,
-            format: Format::new(format_version)?,
+            format,
+            log,
+            reused: self.heritage.reused(),
             notes: serde_json::to_value(notes).map_err(Error::internal)?,
             closing,
             // A closing commit is waited for anyway, so a copy would gain nothing.
@@ -137,7 +152,7 @@ impl Capturer {
         adapter: &mut (impl Adapter + ?Sized),
         artifacts: Artifacts,
     ) {
-        self.changed.clear();
+        self.heritage.changed.clear();
         self.committed_late = tell_committed(adapter, artifacts);
     }
 

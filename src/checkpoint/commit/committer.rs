@@ -19,7 +19,8 @@ use crate::events::Event;
 use crate::looper::Plan;
 use crate::state::{Value, codec};
 use crate::store::{
-    Blob, Changes, Draft, Format, Journal, Pinned, Put, Root, Source, Table, Writer, artifact_file,
+    Blob, Changes, Draft, Format, Hashed, Journal, Pinned, Put, Root, Source, Table, Writer,
+    artifact_file,
 };
 use crate::sys::host::Task;
 use crate::sys::sync::lock;
@@ -69,6 +70,8 @@ pub(crate) struct Request {
     pub(super) state: Value,
     pub(super) format: Format,
     pub(super) notes: serde_json::Value,
+    pub(super) log: Vec<Hashed>,
+    pub(super) reused: u64,
     /// Whether the run ends here, so that what it carries has to be checked.
     pub(super) closing: bool,
     pub(super) background: bool,
@@ -154,6 +157,8 @@ impl Committer {
             cursor: cursor as u64,
             format: request.format,
             notes: request.notes,
+            log: request.log,
+            reused: request.reused,
             body: Blob(encoded.body),
             parts: parts.map(|part| borrowing::source(part, borrows)).collect(),
             changes: std::mem::take(&mut *lock(&self.shared.pending)),

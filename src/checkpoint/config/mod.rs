@@ -42,6 +42,9 @@ pub struct Config {
     device_map: Vec<(Device, Device)>,
     device_counter: Option<Callback<DeviceCounter>>,
     pub(crate) allow_changes: Vec<String>,
+    pub(super) replay: bool,
+    pub(super) reshard: bool,
+    pub(super) per_rank: Vec<String>,
     pub(crate) deadline: Deadline,
     pub(super) deadline_margin: Option<Duration>,
     pub(super) on_commit_error: OnCommitError,
@@ -106,6 +109,9 @@ impl Config {
             device_map: Vec::new(),
             device_counter: None,
             allow_changes: Vec::new(),
+            replay: false,
+            reshard: false,
+            per_rank: Vec::new(),
             deadline: Deadline::default(),
             deadline_margin: None,
             on_commit_error: OnCommitError::default(),
@@ -224,9 +230,31 @@ impl Config {
     }
 
     /// Adds paths of the identity that may differ on resume, with all below them, such as
-    /// `runtime.torch`. `*` stands for one segment. A change is logged and recorded.
+    /// `runtime.torch`. `*` stands for one segment. A change is logged and recorded. The path `plan`
+    /// lets the plan grow or change after its finished steps.
     pub fn allow_changes(mut self, paths: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.allow_changes.extend(paths.into_iter().map(Into::into));
+        self
+    }
+
+    /// Says that the job implements [`Adapter::replay`](crate::Adapter::replay), and does not do a
+    /// reused step's work again. Otherwise a fork that lacks its state is refused.
+    pub fn replay(mut self, can_replay: bool) -> Self {
+        self.replay = can_replay;
+        self
+    }
+
+    /// Says that the job implements [`Adapter::reshard`](crate::Adapter::reshard). Otherwise what
+    /// another number of ranks committed is refused. Each rank must see the old ranks' roots.
+    pub fn reshard(mut self, can_reshard: bool) -> Self {
+        self.reshard = can_reshard;
+        self
+    }
+
+    /// Adds paths of the identity that depend on how the work is divided among the ranks, such as
+    /// the digest of a rank's rows. They may differ only when the job is resharded.
+    pub fn per_rank(mut self, paths: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.per_rank.extend(paths.into_iter().map(Into::into));
         self
     }
 
@@ -397,9 +425,7 @@ impl Config {
         if keep_every == Some(0) {
             return Err(Error::invalid("keep_every is 0; it must be at least 1"));
         }
-        self.allow_changes
-            .iter()
-            .try_for_each(|p| check_pattern(p))?;
+        (self.allow_changes.iter().chain(&self.per_rank)).try_for_each(|p| check_pattern(p))?;
         if !self.device_map.is_empty() && self.device_check != DeviceCheck::Any {
             return Err(Error::invalid(format!(
                 "device_map needs the device check `any`, not `{}`",

@@ -4,6 +4,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Identity;
+use super::provenance::{Lineage, Span, rebase};
 use crate::devices::{Placement, Topology};
 use crate::looper::{Plan, Step, StopReason};
 use crate::state::allocator::{Allocator, allocate};
@@ -77,12 +78,78 @@ pub(crate) struct Notes {
     /// How many ranks committed it together, if it is a rank's.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) world_size: Option<usize>,
+    /// The first steps, if they ran otherwise than the last. The first release wrote none.
+    #[serde(default)]
+    pub(crate) earlier: Option<Vec<Span>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) fork: Option<Lineage>,
 }
 
 impl Notes {
     /// `None` if they are malformed.
     pub(crate) fn of(manifest: &Manifest) -> Option<Self> {
         Self::deserialize(&manifest.notes).ok()
+    }
+
+    /// How many steps have their results in the generation at `cursor`. That is more than the
+    /// cursor while a fork is replayed.
+    pub(crate) fn finished(&self, cursor: u64) -> u64 {
+        cursor.max(self.fork.as_ref().map_or(0, |fork| fork.at as u64))
+    }
+
+    /// All the finished steps of the generation at `cursor`.
+    pub(crate) fn spans(&self, cursor: u64) -> Vec<Span> {
+        let (mut spans, end) = (
+            self.earlier.clone().unwrap_or_default(),
+            self.finished(cursor),
+        );
+        if spans.last().is_none_or(|last| last.end < end as usize) {
+            spans.push(Span {
+                end: end as usize,
+                settings: Default::default(),
+                devices: self.devices.clone(),
+                root: None,
+                recorded: self.earlier.is_some(),
+            });
+        }
+        spans
+    }
+
+    /// Says so if a mirror's generation, which this is, is not of the same fork as a root's.
+    pub(crate) fn other_lineage(&self, own: &Self) -> Option<Difference> {
+        let [theirs, own] = [self, own].map(|notes| notes.fork.as_ref());
+        let describe = |fork: Option<&Lineage>| match fork {
+            Some(fork) => format!("the fork {:.11} of {}", fork.id, fork.parent),
+            None => "no fork".into(),
+        };
+        (theirs.map(|fork| &fork.id) != own.map(|fork| &fork.id))
+            .then(|| Difference::new("fork", Some(describe(theirs)), Some(describe(own))))
+    }
+}
+
+/// What an attempt's notes take over from the generation that it resumed.
+#[derive(Default)]
+pub(crate) struct Heritage {
+    /// Allowed changes of the identity that no manifest records yet.
+    pub(crate) changed: Vec<Difference>,
+    pub(crate) earlier: Vec<Span>,
+    pub(crate) fork: Option<Lineage>,
+}
+
+impl Heritage {
+    pub(crate) fn of(notes: &Notes, cursor: u64, changed: Vec<Difference>) -> Self {
+        let (mut earlier, fork) = (notes.spans(cursor), notes.fork.clone());
+        rebase(&mut earlier, &changed);
+        Self {
+            changed,
+            earlier,
+            fork,
+        }
+    }
+
+    /// How many steps a fork took over.
+    pub(crate) fn reused(&self) -> u64 {
+        self.fork.as_ref().map_or(0, |fork| fork.at as u64)
     }
 }
 
@@ -97,7 +164,7 @@ pub(crate) fn read(root: &Root, manifest: &Manifest, job: &[u8]) -> Result<(Job,
     let job = Job::decode(job).map_err(|why| root.unreadable(&job_file, why))?;
     let (cursor, steps) = (manifest.cursor, job.plan.len());
     let problem = match Notes::deserialize(&manifest.notes) {
-        Ok(notes) if cursor <= steps as u64 => return Ok((job, notes)),
+        Ok(notes) if notes.finished(cursor) <= steps as u64 => return Ok((job, notes)),
         Ok(_) => format!("has a plan of {steps} steps, and its manifest a cursor of {cursor}"),
         Err(error) => format!("belongs to a manifest with malformed notes ({error})"),
     };

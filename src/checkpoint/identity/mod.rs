@@ -4,6 +4,7 @@ pub(super) mod compatibility;
 pub(crate) mod differences;
 pub(super) mod fingerprint;
 pub(crate) mod job;
+pub(crate) mod provenance;
 
 use std::collections::BTreeMap;
 

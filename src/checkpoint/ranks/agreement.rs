@@ -53,20 +53,23 @@ impl Agreement {
         mut collective: Collective,
         local: Local,
         mirrored: &[MirroredGeneration],
+        is_own: bool,
     ) -> Result<Self> {
         let own: Vec<_> = mirrored.iter().map(MirroredGeneration::id).collect();
         let all = collective.share("the mirrors", Ok(own.clone()))?;
         let common = (own.into_iter()).find(|id| all.iter().all(|ids| ids.contains(id)));
+        let cursor = local.reporter.progress.stats().committed;
         let mut agreement = Self {
             collective,
-            agreed: 0,
+            // What was resharded is not these ranks' to agree on, nor to upload.
+            agreed: if is_own { 0 } else { cursor },
             recorded: true,
             newest: None,
             uploading: None,
             mirrored: common.map(|(cursor, _)| cursor),
         };
         // Every rank has verified it, and synced it.
-        agreement.agree_on(local, local.reporter.progress.stats().committed, all.len());
+        agreement.agree_on(local, cursor, all.len());
         agreement.record(local);
         agreement.upload_next(local);
         Ok(agreement)

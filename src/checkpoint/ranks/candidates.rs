@@ -22,11 +22,13 @@ pub(crate) struct Candidates {
 }
 
 impl Candidates {
-    /// Fails on all ranks if one of them could not find its `choices`.
+    /// Fails on all ranks if one of them could not find its `choices`. Those that are `incomplete`
+    /// are of another number of ranks, and left out.
     pub(crate) fn exchange(
         collective: &mut Collective,
         recovery: &Recovery,
         choices: Result<Choices>,
+        incomplete: &BTreeSet<Id>,
     ) -> Result<(Choices, Self)> {
         if collective.rank().is_none() {
             let choices = choices?;
@@ -51,6 +53,7 @@ impl Candidates {
             })?;
         let unnamed = own.iter().filter(|((_, attempt), _)| attempt.is_empty());
         let unnamed = unnamed.map(|(_, listed)| *listed).collect();
+        own.retain(|(id, _)| !incomplete.contains(id));
         if offers.len() > 1 {
             for ids in offers.iter().map(|(ids, _)| BTreeSet::from_iter(ids)) {
                 own.retain(|(id, _)| ids.contains(id));

@@ -4,6 +4,7 @@ mod agreement;
 pub(super) mod candidates;
 pub(super) mod collective;
 pub(super) mod group;
+pub(crate) mod layouts;
 pub(super) mod placement;
 pub(super) mod seam;
 
@@ -19,14 +20,16 @@ use crate::Result;
 use crate::mirror::MirroredGeneration;
 
 /// The ranks' side of a run that has resumed. `mirrored` are the generations in its mirror.
+/// `is_own` says that the run goes on from its root's head, and not from a reshard.
 pub(super) fn start(
     collective: Collective,
     local: Local,
     mirrored: &[MirroredGeneration],
+    is_own: bool,
 ) -> Result<Box<dyn Ranks>> {
     Ok(match collective.rank() {
         None => Box::new(Alone::start(local)),
-        Some(_) => Box::new(Agreement::start(collective, local, mirrored)?),
+        Some(_) => Box::new(Agreement::start(collective, local, mirrored, is_own)?),
     })
 }
 

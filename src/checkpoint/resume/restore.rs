@@ -5,32 +5,37 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::open::nothing_to_resume;
-use super::select::{Selection, select};
-use crate::checkpoint::adapter::Adapter;
+use super::reshard::OldLayout;
+use super::select::{Found, Selection, select};
+use crate::checkpoint::adapter::{Adapter, Replay};
 use crate::checkpoint::config::Config;
 use crate::checkpoint::config::options::Resume;
 use crate::checkpoint::damage::{report_fallback, with_step_names};
 use crate::checkpoint::identity::compatibility::{Accepted, Compatibility};
 use crate::checkpoint::identity::job;
-use crate::checkpoint::identity::job::Job;
+use crate::checkpoint::identity::job::{Heritage, Job};
 use crate::checkpoint::ranks::collective::Collective;
+use crate::checkpoint::ranks::layouts::Layouts;
 use crate::checkpoint::reporter::Reporter;
+use crate::checkpoint::step_log;
 use crate::checkpoint::stored::Artifacts;
 use crate::devices::{DeviceCheck, Placement};
 use crate::events::Event;
 use crate::looper::Plan;
 use crate::mirror::{Mirror, Recovery};
 use crate::store::{
-    Current, LateCheck, LeasedRoot, Loaded, Root, RunSettings, Strangers, Verified, Writer,
+    Current, Hashed, LateCheck, LeasedRoot, Loaded, RunSettings, Strangers, Table, Verified, Writer,
 };
-use crate::{Difference, Error, Result, events, state};
+use crate::sys::sync::lock;
+use crate::{Difference, Error, Result, Value, events, state};
 
 /// A run that is ready for its next step.
 pub(crate) struct Resumed {
     pub(crate) writer: Writer,
     pub(crate) cursor: usize,
-    /// What `allow_changes` let pass.
-    pub(crate) changed: Vec<Difference>,
+    pub(crate) heritage: Heritage,
+    /// Whether the root itself holds the generation at the cursor. After a reshard it does not.
+    pub(crate) is_own: bool,
     pub(crate) late: Option<Arc<LateCheck>>,
 }
 
@@ -77,32 +82,40 @@ impl Restorer<'_> {
             found,
             passed_over,
         } = self.select(&leased, &job).map_err(rejected)?;
-        let Some((loaded, accepted)) = found else {
+        let Some((found, accepted)) = found else {
             return Ok(Resumed {
                 writer: self.begin(leased, listing, None, run).map_err(rejected)?,
                 cursor: 0,
-                changed: Vec::new(),
+                heritage: Heritage::default(),
+                is_own: true,
                 late: None,
             });
         };
 
-        let (head, surplus) = (
-            loaded.generation.clone(),
-            retention.surplus_of(&leased.found),
-        );
-        let (cursor, table) = (head.listed.cursor, head.table.clone());
-        let late = head.late_check().cloned();
+        let surplus = retention.surplus_of(&leased.found);
+        let (cursor, late, is_own) = match &found {
+            Found::Own(Loaded { generation, .. }) => {
+                let late = generation.late_check().cloned();
+                (generation.listed.cursor, late, true)
+            }
+            Found::OtherLayout(old) => (old.cursor, None, false),
+        };
         report_fallback(passed_over, cursor, plan, |event| journal.record(&event));
         journal.record(&topology_event(cursor, &accepted, self.config));
         journal.record(&restore_event(cursor, &accepted.changed));
-        let restored =
-            leased.explain(self.restore(&leased.root, adapter, loaded, accepted.placement));
-        let writer = (self.collective.confirm("the restore", restored))
-            .and_then(|()| self.begin(leased, listing, Some(head), run))
-            .inspect_err(|e| {
-                journal.record(&Event::failure("checkpoint_restore_failed", cursor, e))
-            })?;
+        let heritage = Heritage::of(&accepted.notes, cursor, accepted.changed);
+        let progress = &self.reporter.progress;
+        progress.placement.get_or_init(|| accepted.placement);
+        lock(&progress.log).reused = heritage.reused();
+        let writer = match found {
+            Found::Own(loaded) => self.resume_own(leased, listing, loaded, run, adapter),
+            Found::OtherLayout(old) => self.resume_resharded(leased, listing, old, run, adapter),
+        };
+        let writer = writer.inspect_err(|e| {
+            journal.record(&Event::failure("checkpoint_restore_failed", cursor, e))
+        })?;
 
+        let table = writer.table();
         let message = format!("resumed after {cursor} of {} steps", plan.len());
         let event = Event::new("checkpoint_restore_complete", cursor, message);
         journal.record(&event.with("artifacts", table.size()));
@@ -116,7 +129,8 @@ impl Restorer<'_> {
         Ok(Resumed {
             writer,
             cursor: cursor as usize,
-            changed: accepted.changed,
+            heritage,
+            is_own,
             late,
         })
     }
@@ -144,9 +158,16 @@ impl Restorer<'_> {
     }
 
     fn select(&mut self, leased: &LeasedRoot, job: &Job) -> Result<Selection> {
+        let mirrored = self.mirror.as_ref().and_then(|mirror| mirror.cursor());
+        let layouts = Layouts::survey(self.collective, leased, mirrored, self.config.reshard);
         let recovery = Recovery::new(leased, self.mirror.as_deref_mut());
-        let (root, config) = (&leased.root, &mut *self.config);
-        let compatibility = &mut Compatibility { root, config, job };
+        let compatibility = &mut Compatibility {
+            root: &leased.root,
+            config: self.config,
+            job,
+            layouts: &leased.explain(layouts)?,
+            own: None,
+        };
         let selection = select(
             recovery,
             self.collective,
@@ -160,20 +181,72 @@ impl Restorer<'_> {
         Ok(selection)
     }
 
-    fn restore<A: Adapter + ?Sized>(
-        &self,
-        root: &Root,
-        adapter: &mut A,
+    fn resume_own(
+        &mut self,
+        leased: LeasedRoot,
+        listing: Current,
         mut loaded: Loaded,
-        placement: Placement,
-    ) -> Result<()> {
-        let placement = self.reporter.progress.placement.get_or_init(|| placement);
-        let state = state::from_value(job::take_state(root, &mut loaded, placement)?)?;
-        let table = loaded.generation.table.clone();
-        if let Some(late) = loaded.generation.late_check() {
-            self.reporter.progress.reader.work_with(late);
+        run: RunSettings,
+        adapter: &mut (impl Adapter + ?Sized),
+    ) -> Result<Writer> {
+        let (head, progress) = (loaded.generation.clone(), &self.reporter.progress);
+        if let Some(late) = head.late_check() {
+            progress.reader.work_with(late);
         }
-        adapter.restore(state, Artifacts::new(&self.reporter.progress.reader, table))
+        let restored = step_log::read_parts(&leased.root, &head.manifest).and_then(|log| {
+            let placement = progress.placement.get_or_init(Placement::default);
+            let state = job::take_state(&leased.root, &mut loaded, placement)?;
+            self.restore(adapter, head.listed.cursor, state, head.table.clone(), log)
+        });
+        drop(loaded);
+        (self.collective).confirm("the restore", leased.explain(restored))?;
+        self.begin(leased, listing, Some(head), run)
+    }
+
+    /// The writer comes first here, since the job's handles have to lead into its own root.
+    fn resume_resharded(
+        &mut self,
+        leased: LeasedRoot,
+        listing: Current,
+        old: OldLayout,
+        run: RunSettings,
+        adapter: &mut (impl Adapter + ?Sized),
+    ) -> Result<Writer> {
+        let mut writer = self.begin(leased, listing, old.head.clone(), run)?;
+        let restored = old
+            .reshard(adapter, &mut writer)
+            .and_then(|state| self.restore(adapter, old.cursor, state, writer.table(), old.log));
+        self.collective.confirm("the restore", restored)?;
+        Ok(writer)
+    }
+
+    fn restore(
+        &self,
+        adapter: &mut (impl Adapter + ?Sized),
+        cursor: u64,
+        state: Value,
+        table: Table,
+        log: Vec<Hashed>,
+    ) -> Result<()> {
+        let progress = &self.reporter.progress;
+        let reused = {
+            let own = &mut *lock(&progress.log);
+            own.parts = log;
+            own.reused
+        };
+        let (artifacts, mut remnant) = (Artifacts::new(&progress.reader, table), None);
+        match cursor == 0 && reused > 0 {
+            true => remnant = Some(state),
+            false => adapter.restore(state::from_value(state)?, artifacts.clone())?,
+        }
+        match cursor < reused {
+            true => adapter.replay(Replay {
+                reused: reused as usize,
+                artifacts,
+                remnant,
+            }),
+            false => Ok(()),
+        }
     }
 
     fn begin(
@@ -209,7 +282,10 @@ fn restore_event(cursor: u64, changed: &[Difference]) -> Event {
 
 fn topology_event(cursor: u64, accepted: &Accepted, config: &Config) -> Event {
     let placement = &accepted.placement;
-    let (moves, skipped) = (placement.moves(&accepted.devices), placement.skipped());
+    let (moves, skipped) = (
+        placement.moves(&accepted.notes.devices),
+        placement.skipped(),
+    );
     let is_exact = accepted.same_gpus && moves.is_empty();
     let mut message = String::from(match (is_exact, config.device_check) {
         (true, _) => "the devices match",
@@ -227,7 +303,7 @@ fn topology_event(cursor: u64, accepted: &Accepted, config: &Config) -> Event {
         );
     }
     Event::new("checkpoint_topology_validated", cursor, message)
-        .with("stored", &accepted.devices)
+        .with("stored", &accepted.notes.devices)
         .with("current", &config.devices)
         .with("same_gpus", accepted.same_gpus)
         .with("moved", &moves)

@@ -5,26 +5,33 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use super::reshard::OldLayout;
 use crate::checkpoint::config::options::Verify;
+use crate::checkpoint::fork;
 use crate::checkpoint::identity::compatibility::{Accepted, Compatibility};
-use crate::checkpoint::identity::job::allocate_parts;
+use crate::checkpoint::identity::job::{Notes, allocate_parts};
 use crate::checkpoint::ranks::candidates::Candidates;
 use crate::checkpoint::ranks::collective::Collective;
 use crate::devices::Placement;
 use crate::mirror::{Choices, Recovery};
 use crate::store::{
-    Allocate, Continuation, Current, Journal, LateCheck, Loaded, Manifest, PassedOver, Wishes,
-    first_whole, split_damage,
+    Allocate, Continuation, Current, Journal, LateCheck, LeasedRoot, Loaded, Manifest, PassedOver,
+    Wishes, first_whole, split_damage,
 };
-use crate::{Result, events};
+use crate::{Error, Result, events};
 
 /// Where a run goes on.
 pub(super) struct Selection {
     /// What the root is to list.
     pub(super) listing: Current,
     /// `None` to start at 0.
-    pub(super) found: Option<(Loaded, Accepted)>,
+    pub(super) found: Option<(Found, Accepted)>,
     pub(super) passed_over: PassedOver,
+}
+
+pub(super) enum Found {
+    Own(Loaded),
+    OtherLayout(OldLayout),
 }
 
 /// Beyond adding objects that were missing or damaged, it changes nothing in the root.
@@ -43,7 +50,12 @@ pub(super) fn select(
     let reserved =
         recovery.reserve(&mut |manifest, job| compatibility.check_job(&place, manifest, job));
     let choices = reserved.map(|()| recovery.choices());
-    let (choices, candidates) = Candidates::exchange(collective, &recovery, choices)?;
+    if !compatibility.layouts.to_reshard.is_empty() {
+        let choices = collective.confirm("the mirror's job", choices)?;
+        return select_other_layout(recovery, &choices, collective, compatibility);
+    }
+    let incomplete = &compatibility.layouts.incomplete;
+    let (choices, candidates) = Candidates::exchange(collective, &recovery, choices, incomplete)?;
 
     // That of the generation being read, which is accepted before its state is allocated.
     let placement = &RefCell::new(Placement::default());
@@ -78,7 +90,8 @@ pub(super) fn select(
         }
     }
     if chosen.is_none() {
-        candidates.refuse_fresh_start(collective, root, &passed_over)?;
+        let refusal = candidates.refuse_fresh_start(collective, root, &passed_over);
+        refusal.map_err(|error| with_rescue(error, recovery.leased(), collective))?;
     }
 
     if let Some(event) = recovery.fetched_event(chosen) {
@@ -94,9 +107,49 @@ pub(super) fn select(
     );
     Ok(Selection {
         listing,
-        found: loaded.zip(accepted),
+        found: loaded.map(Found::Own).zip(accepted),
         passed_over,
     })
+}
+
+fn select_other_layout(
+    mut recovery: Recovery,
+    choices: &Choices,
+    collective: &mut Collective,
+    compatibility: &mut Compatibility,
+) -> Result<Selection> {
+    let (old, accepted, passed_over) =
+        OldLayout::select(recovery.leased(), collective, compatibility)?;
+    let own = old.head.as_ref().map(|head| head.listed);
+    recovery.settle(choices, own);
+    let mut listing = choices.listing(own.as_slice());
+    let given_up = listing.agreed.iter().copied().filter(|c| *c > old.cursor);
+    warn_of_losses(choices, &listing, old.cursor, &given_up.collect::<Vec<_>>());
+    if own.is_some() {
+        // So that it stays until the new ranks have agreed on their own.
+        listing.agree_on(old.cursor);
+    }
+    Ok(Selection {
+        listing,
+        found: Some((Found::OtherLayout(old), accepted)),
+        passed_over,
+    })
+}
+
+/// Adds to the damage of all the root's generations the fork that saves the steps before it.
+fn with_rescue(mut error: Error, leased: &LeasedRoot, collective: &Collective) -> Error {
+    if let Error::Corrupt {
+        root,
+        damage,
+        advice,
+    } = &mut error
+        && **root == *leased.root.path
+        && let Ok(history) = leased.history()
+    {
+        let folder = collective.rank().and(root.parent()).unwrap_or(root);
+        *advice = fork::rescue(&history, folder, damage);
+    }
+    error
 }
 
 /// Refuses a root or a mirror of another job, and devices other than those of the one that leads.
@@ -104,9 +157,14 @@ fn refuse_other_job(recovery: &mut Recovery, compatibility: &mut Compatibility) 
     let (root, place) = (compatibility.root, recovery.place());
     // Damage is left for the search, which can fall back.
     let accept = |compatibility: &mut Compatibility, (manifest, job): &(Manifest, Vec<u8>)| {
-        split_damage(compatibility.accept(&root.path, manifest, job)).map(drop)
+        let checked = match compatibility.is_other_layout(&root.path, manifest) {
+            true => compatibility.check_job(&root.path, manifest, job),
+            false => compatibility.accept(&root.path, manifest, job).map(drop),
+        };
+        split_damage(checked).map(drop)
     };
     let local = recovery.local_job()?;
+    compatibility.own = local.as_ref().and_then(|(manifest, _)| Notes::of(manifest));
     if let Some(own @ (manifest, job)) = &local
         && compatibility.check_job(&root.path, manifest, job).is_err()
     {

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::job::Notes;
 use crate::error::IoContext;
-use crate::store::{History, Root, is_reserved, rank_name, rank_of, rank_roots};
+use crate::store::{History, Root, STAGING_MARK, is_reserved, rank_name, rank_of, rank_roots};
 use crate::sys::env::Env;
 use crate::{Error, Result};
 
@@ -78,7 +78,9 @@ impl Search {
         }
         for (name, kind) in entries {
             let path = folder.join(&name);
-            if kind.is_dir() && name != "lost+found" {
+            let is_passed_by =
+                name == "lost+found" || name.to_string_lossy().contains(STAGING_MARK);
+            if kind.is_dir() && !is_passed_by {
                 self.folders.push_back(path);
             } else if kind.is_symlink() && leads_onward(&path, folder) {
                 self.links.push_back(path);

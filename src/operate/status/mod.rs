@@ -19,9 +19,7 @@ use super::supervisor_records::Restarter;
 use super::{read_manifests, root_at};
 use crate::checkpoint::job::Notes;
 use crate::monitor::Pulse;
-use crate::store::{
-    History, Journal, Manifest, Root, Sighting, SignOfLife, Writers, rank_roots, size_on_disk,
-};
+use crate::store::{History, Journal, Manifest, Root, Sighting, SignOfLife, Writers, size_on_disk};
 use crate::{Error, Result, StopReason};
 
 /// Describes a root from `CURRENT`, one manifest and the end of the journal.
@@ -58,7 +56,7 @@ pub(super) struct WriterCheck {
 
 impl WriterCheck {
     pub(super) fn at(root: Root) -> Result<Self> {
-        let ranks = rank_roots(&root)?;
+        let ranks = super::group::ranks_in_use(&root)?;
         let is_group = !ranks.is_empty();
         let roots = if is_group { ranks } else { vec![(0, root)] };
         let sightings = roots.iter().map(|(_, root)| Sighting::of(root));

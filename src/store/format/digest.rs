@@ -92,6 +92,13 @@ pub(crate) struct ObjectRef {
     pub(crate) len: u64,
 }
 
+impl ObjectRef {
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        let (digest, len) = (Digest::of(bytes), bytes.len() as u64);
+        Self { digest, len }
+    }
+}
+
 /// Where some content lies: a whole object, or a range of a pack.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Location {

@@ -42,7 +42,7 @@ pub(crate) fn frame(
     [listed.manifest, manifest.job, manifest.continuation]
         .into_iter()
         .chain(parts.iter().copied())
-        .chain(manifest.indexes.iter().copied())
+        .chain(manifest.indexes.iter().chain(&manifest.log).copied())
 }
 
 /// Lists with each damaged object the artifacts that lie in it, earliest step first.

@@ -31,6 +31,9 @@ pub(crate) const EXTRACTED: &str = "extracted";
 /// Starts every token, so that no other program's folder is taken for ours.
 pub(crate) const TOKEN_PREFIX: &str = "sk-";
 
+/// In the name of the hidden folder, beside its target, in which a fork is put together.
+pub(crate) const STAGING_MARK: &str = ".unfinished-fork-";
+
 pub(crate) fn is_token(name: &str) -> bool {
     let digits = name.strip_prefix(TOKEN_PREFIX);
     digits.is_some_and(|digits| is_hex(digits, 32))

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::digest::ObjectRef;
 use super::envelope::to_json;
+use super::gaps::{Cause, Gap};
 use super::version::{Format, Magic, Unreadable, Versioned, check_version};
 use crate::{Result, wire};
 
@@ -24,6 +25,12 @@ pub(crate) struct Manifest {
     pub(crate) continuation: ObjectRef,
     /// Oldest first; a later one overrides an earlier one.
     pub(crate) indexes: Vec<ObjectRef>,
+    /// The objects of the steps' log, oldest first. They mean nothing to the store.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) log: Vec<ObjectRef>,
+    /// The first release wrote none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) gaps: Option<Vec<Gap>>,
     /// Whatever the layer above records.
     pub(crate) notes: serde_json::Value,
 }
@@ -36,6 +43,11 @@ struct Framed<'a> {
 }
 
 impl Manifest {
+    pub(crate) fn gaps(&self) -> Vec<Gap> {
+        let all = Gap::new(1, self.cursor.saturating_sub(1), Cause::Unrecorded, "");
+        self.gaps.clone().unwrap_or_else(|| vec![all])
+    }
+
     pub(crate) fn encode(&self) -> Result<Vec<u8>> {
         to_json(&Framed {
             magic: MAGIC,

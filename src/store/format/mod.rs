@@ -3,6 +3,7 @@
 pub(super) mod current;
 pub(super) mod digest;
 pub(crate) mod envelope;
+pub(crate) mod gaps;
 pub(super) mod generation;
 pub(super) mod index;
 pub(super) mod layout;

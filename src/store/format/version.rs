@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Damage, Error, Result};
 
 /// The newest format that this build reads.
-const NEWEST: u32 = 2;
+const NEWEST: u32 = 3;
 /// The version in the header of a binary object, which is the same in every format so far.
 const BINARY_VERSION: u32 = 1;
 
@@ -16,6 +16,9 @@ const BINARY_VERSION: u32 = 1;
 pub(crate) struct Format(u32);
 
 impl Format {
+    /// That of a fork, and of a generation with a log.
+    pub(crate) const FORKS_AND_LOGS: Self = Self(3);
+
     pub(crate) fn new(version: u32) -> Result<Self> {
         let unknown = |_| Error::invalid(format!("there is no format version {version}"));
         check_version(version).map_err(unknown)?;
@@ -41,10 +44,7 @@ impl Unreadable {
     /// The error for a file in a root or a mirror.
     pub(crate) fn at(self, root: &Path, file: &str) -> Error {
         match self {
-            Self::Malformed(problem) => Error::Corrupt {
-                root: root.into(),
-                damage: vec![Damage::new(file, problem)],
-            },
+            Self::Malformed(problem) => Error::corrupt(root, vec![Damage::new(file, problem)]),
             Self::Newer(found) => Error::NewerFormat {
                 path: root.join(file),
                 found,
@@ -76,6 +76,7 @@ impl Magic {
     pub(crate) const INDEX: Self = Self(b"SKEEPIDX");
     pub(crate) const CONTINUATION: Self = Self(b"SKEEPCON");
     pub(crate) const JOB: Self = Self(b"SKEEPJOB");
+    pub(crate) const LOG: Self = Self(b"SKEEPLOG");
     pub(crate) const KEYS: Self = Self(b"SKEEPKEY");
 
     /// The start of an object of this kind.

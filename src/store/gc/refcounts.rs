@@ -45,16 +45,7 @@ impl Refcounts {
         trusted: bool,
     ) {
         // Adding comes first, so that an object in both heads stays in one stretch.
-        for object in added {
-            let reached = self.objects.entry(object.digest).or_default();
-            if reached.head == 0 {
-                reached.since = cursor;
-                self.head_bytes = self.head_bytes.saturating_add(object.len);
-            }
-            reached.head += 1;
-            reached.len = object.len;
-            reached.trusted |= trusted;
-        }
+        self.add(cursor, added, trusted);
         if let Some((_, ended)) = self.generations.last_mut() {
             for ObjectRef { digest, .. } in removed {
                 let Some(reached) = self.objects.get_mut(&digest) else {
@@ -70,6 +61,25 @@ impl Refcounts {
             }
         }
         self.generations.push((cursor, Vec::new()));
+    }
+
+    /// Adds references that the head has from `cursor` on.
+    pub(crate) fn add(
+        &mut self,
+        cursor: u64,
+        added: impl IntoIterator<Item = ObjectRef>,
+        trusted: bool,
+    ) {
+        for object in added {
+            let reached = self.objects.entry(object.digest).or_default();
+            if reached.head == 0 {
+                reached.since = cursor;
+                self.head_bytes = self.head_bytes.saturating_add(object.len);
+            }
+            reached.head += 1;
+            reached.len = object.len;
+            reached.trusted |= trusted;
+        }
     }
 
     /// Drops a generation other than the head, and returns the objects that none reaches now.

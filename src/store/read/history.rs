@@ -1,18 +1,14 @@
 //! Reading any retained generation of a root, not only the newest.
 
-use std::collections::BTreeSet;
-use std::fs;
-use std::path::Path;
-
 use super::classify::inspect;
 use super::metadata::{MetadataReader, outline};
 use super::objects;
 use super::objects::Fsync;
-use crate::error::IoContext;
 use crate::store::format::current::{Current, Listed};
 use crate::store::format::digest::{Location, ObjectRef};
 use crate::store::format::generation::Generation;
-use crate::store::format::layout::{CURRENT, OBJECTS, object_name};
+use crate::store::format::index::Table;
+use crate::store::format::layout::object_name;
 use crate::store::format::manifest::Manifest;
 use crate::store::hashing;
 use crate::store::ranks::no_root;
@@ -92,6 +88,18 @@ impl History {
         MetadataReader::new(&self.root, Fsync::No).manifest(self.listed(cursor)?)
     }
 
+    /// The artifacts of a generation, which can be read though its state is damaged.
+    pub(crate) fn table(&self, manifest: &Manifest) -> Result<Table> {
+        let (reader, mut table) = (
+            MetadataReader::new(&self.root, Fsync::No),
+            Table::new_sync(),
+        );
+        for &index in &manifest.indexes {
+            reader.apply_index(index, &mut table)?;
+        }
+        Ok(table)
+    }
+
     pub(crate) fn job(&self, manifest: &Manifest) -> Result<Buffer> {
         objects::read(&self.root, Location::whole(manifest.job), Fsync::No)
     }
@@ -126,28 +134,6 @@ impl History {
     /// Whether `CURRENT` has changed since the history was opened.
     pub(crate) fn is_stale(&self) -> Result<bool> {
         Ok(inspect(&self.root)?.unwrap_or_default() != self.current)
-    }
-
-    /// Makes the new folder `to` a root that holds one generation. Both roots must be on the
-    /// real file system. Nothing is synced: the writer that resumes it sees to that.
-    pub(crate) fn branch(&self, cursor: u64, to: &Path) -> Result<()> {
-        let generation = self.outline(cursor)?;
-        fs::create_dir_all(to.join(OBJECTS)).at("create", to)?;
-        let digests: BTreeSet<_> = generation.reach().map(|object| object.digest).collect();
-        for digest in digests {
-            let (object, copy) = (self.root.object(digest), to.join(object_name(digest)));
-            // Objects are replaced but never changed, so two roots can share one.
-            let linked = fs::hard_link(&object, &copy);
-            (linked.or_else(|_| fs::copy(&object, &copy).map(drop))).at("copy", &object)?;
-        }
-        let current = Current {
-            version: generation.manifest.version,
-            timeline: self.current.timeline,
-            generations: vec![generation.listed],
-            ..Current::default()
-        };
-        let path = to.join(CURRENT);
-        fs::write(&path, current.encode()?).at("write", &path)
     }
 
     pub(crate) fn listed(&self, cursor: u64) -> Result<Listed> {

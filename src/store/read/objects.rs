@@ -39,6 +39,10 @@ pub(crate) fn read(root: &Root, at: Location, fsync: Fsync) -> Result<Buffer> {
     })
 }
 
+pub(crate) fn read_whole(root: &Root, object: ObjectRef) -> Result<Buffer> {
+    read(root, Location::whole(object), Fsync::No)
+}
+
 /// Reads a large part of a continuation, into `target` if there is one. It is not read again, so it
 /// need not pass through the page cache, where it would take its memory a second time.
 pub(super) fn read_part(

@@ -98,6 +98,7 @@ impl<'a> Verifier<'a> {
         let mut artifacts: BTreeSet<_> = artifacts.collect();
         let late = lazily.map(|lazily| self.put_off(&generation, &mut artifacts, lazily));
         let late = late.transpose()?;
+        artifacts.extend(&generation.manifest.log);
         let damaged = self.find_damaged(&artifacts, &|_, _| ())?;
         damage.extend(damaged.into_values().flatten());
         if !damage.is_empty() {

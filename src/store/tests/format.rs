@@ -58,6 +58,8 @@ fn manifest_has_its_golden_bytes() {
         job: object(0x11, 1),
         continuation: object(0x11, 1),
         indexes: vec![object(0x11, 1)],
+        log: Vec::new(),
+        gaps: None,
         notes: serde_json::json!({"steps": 9}),
     };
     let golden = r#"{"magic":"stepkeep-manifest","version":1,"cursor":7,"timeline":2,"time_ms":5,"attempt":"sk-a","job":@,"continuation":@,"indexes":[@],"notes":{"steps":9}}"#;

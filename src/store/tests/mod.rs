@@ -63,6 +63,8 @@ fn open(process: &SimProcess) -> Result<(Writer, u64)> {
 
 fn bare_draft(cursor: u64) -> Draft {
     Draft {
+        log: Vec::new(),
+        reused: 0,
         format: Format::default(),
         cursor,
         notes: serde_json::Value::Null,

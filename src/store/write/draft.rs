@@ -7,7 +7,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hashlink::LinkedHashMap;
 
-use crate::store::format::digest::{Digest, Location};
+use crate::store::format::digest::{Digest, Location, ObjectRef};
+use crate::store::format::gaps::{Cause, Gap};
 use crate::store::format::index::Table;
 use crate::store::format::version::Format;
 use crate::store::lease::workspace::Temp;
@@ -153,6 +154,9 @@ pub(crate) struct Changes {
     pub(crate) removed: BTreeSet<Arc<str>>,
     /// In the order in which the names were first given, so use `replace` and not `insert`.
     pub(crate) puts: LinkedHashMap<Arc<str>, Put>,
+    /// From this gap's first cursor until the commit, the artifacts were not simply those of the
+    /// steps before.
+    pub(crate) gap: Option<Gap>,
 }
 
 impl Changes {
@@ -213,9 +217,23 @@ impl Changes {
     /// and none of the artifacts that still wait here.
     pub(crate) fn extend(&mut self, later: Self) {
         self.complete |= later.complete;
+        for name in later.removed.iter().chain(later.puts.keys()) {
+            if let Some(lost) = self.puts.get(name) {
+                self.note_gap(lost.step + 1, Cause::Changed, name);
+            }
+        }
+        if let Some(gap) = &later.gap {
+            self.note_gap(gap.first, gap.cause, &gap.artifact);
+        }
         later.removed.iter().for_each(|name| self.remove(name));
         for (name, put) in later.puts {
             self.puts.replace(name, put);
+        }
+    }
+
+    pub(crate) fn note_gap(&mut self, first: u64, cause: Cause, artifact: &str) {
+        if self.gap.as_ref().is_none_or(|known| first < known.first) {
+            self.gap = Some(Gap::new(first, u64::MAX, cause, artifact));
         }
     }
 
@@ -234,6 +252,20 @@ impl Changes {
     }
 }
 
+/// An object in memory, which is hashed once however many commits name it.
+#[derive(Clone)]
+pub(crate) struct Hashed {
+    pub(crate) object: ObjectRef,
+    pub(crate) bytes: Bytes,
+}
+
+impl From<Bytes> for Hashed {
+    fn from(bytes: Bytes) -> Self {
+        let object = ObjectRef::of(&bytes);
+        Self { object, bytes }
+    }
+}
+
 /// One commit, before it is stored.
 #[derive(Default)]
 pub(crate) struct Draft {
@@ -245,6 +277,9 @@ pub(crate) struct Draft {
     pub(crate) body: Blob,
     pub(crate) parts: Vec<Source>,
     pub(crate) changes: Changes,
+    pub(crate) log: Vec<Hashed>,
+    /// How many steps a fork took over. They may not change the artifacts again.
+    pub(crate) reused: u64,
     /// Whether to check that the objects carried over are still there.
     pub(crate) check_carried: bool,
 }

@@ -12,6 +12,7 @@ use crate::store::lease::workspace::{Temp, Workspace};
 use crate::store::lease::{Lease, refuse_locked};
 use crate::store::ranks::no_root;
 use crate::store::read::classify::{inspect, inspect_as_writer};
+use crate::store::read::history::History;
 use crate::store::read::objects::{Fsync, split_damage};
 use crate::store::read::verify::Verifier;
 use crate::store::root::Root;
@@ -115,16 +116,7 @@ impl LeasedRoot {
             }
             other => other.at("sync", path)?,
         }
-        for parent in path.ancestors().skip(1) {
-            use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
-            match disk.sync_dir(parent) {
-                // No run of ours can have made a folder in such a parent.
-                Err(error) if is_unsupported(&error) => {}
-                Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {}
-                other => other.at("sync", parent)?,
-            }
-        }
-        Ok(())
+        sync_parents(&self.root)
     }
 
     /// Hashes on this process's share of the cores, if so many processes have them.
@@ -139,9 +131,23 @@ impl LeasedRoot {
         self.lease.workspace()
     }
 
+    /// The generations that the root listed when the lease was taken, for a reader of manifests.
+    pub(crate) fn history(&self) -> Result<History> {
+        Ok(History {
+            root: self.root.clone(),
+            hashers: hashing::pool(0)?,
+            current: self.found.clone(),
+        })
+    }
+
     /// A verifier that also syncs what it reads, so that a new `CURRENT` may name it.
     pub(crate) fn verifier(&self) -> Verifier<'_> {
-        Verifier::new(&self.root, &self.hashers, Fsync::Yes)
+        self.verifier_of(&self.root)
+    }
+
+    /// Like [`LeasedRoot::verifier`], for a root whose objects this one is to share.
+    pub(crate) fn verifier_of<'a>(&'a self, root: &'a Root) -> Verifier<'a> {
+        Verifier::new(root, &self.hashers, Fsync::Yes)
     }
 
     /// Reports a takeover as that, and not as its symptom.
@@ -182,8 +188,22 @@ impl LeasedRoot {
 /// A `CURRENT` that is synced, and not yet in place.
 pub(in crate::store) struct NextCurrent(Temp);
 
+/// Makes the name of a root's folder durable, and those of the folders above it.
+pub(in crate::store) fn sync_parents(root: &Root) -> Result<()> {
+    for parent in root.path.ancestors().skip(1) {
+        use io::ErrorKind::{PermissionDenied, ReadOnlyFilesystem};
+        match root.disk.sync_dir(parent) {
+            // No run of ours can have made a folder in such a parent.
+            Err(error) if is_unsupported(&error) => {}
+            Err(error) if matches!(error.kind(), PermissionDenied | ReadOnlyFilesystem) => {}
+            other => other.at("sync", parent)?,
+        }
+    }
+    Ok(())
+}
+
 /// Creates a folder and its missing parents.
-fn create_folders(root: &Root, dir: &Path) -> Result<()> {
+pub(in crate::store) fn create_folders(root: &Root, dir: &Path) -> Result<()> {
     if optional(root.disk.stat(dir)).at("look at", dir)?.is_some() {
         return Ok(());
     }

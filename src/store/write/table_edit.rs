@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::draft::Changes;
 use crate::store::format::digest::{Location, ObjectRef};
+use crate::store::format::gaps::{Cause, Gap};
 use crate::store::format::index::{Entry, Table};
 
 /// The head's table with a commit's changes applied.
@@ -15,6 +16,8 @@ pub(crate) struct TableEdit {
     /// References to objects that the table gained and lost.
     pub(crate) added: Vec<ObjectRef>,
     pub(crate) removed: Vec<ObjectRef>,
+    /// One for each artifact that was replaced or removed. That of a removal has no end yet.
+    pub(super) gaps: Vec<Gap>,
     /// The packs that gained a reference, and the bytes in packs that lost one.
     packs: HashSet<ObjectRef>,
     unpacked_bytes: u64,
@@ -34,23 +37,33 @@ impl TableEdit {
             changed: BTreeSet::new(),
             added: Vec::new(),
             removed: Vec::new(),
+            gaps: Vec::new(),
             packs: HashSet::new(),
             unpacked_bytes: 0,
         };
         let all = changes.complete.then(|| table.keys()).into_iter().flatten();
         let absent = all.filter(|name| !changes.puts.contains_key(*name));
         for name in absent.chain(&changes.removed) {
+            edit.note_loss(name, u64::MAX);
             edit.set(name, None);
         }
         for ((name, put), &at) in changes.puts.iter().zip(places) {
             let old = edit.table.get(name).copied();
             let same = old.filter(|old| old.at.content == at.content);
+            if same.is_none() {
+                edit.note_loss(name, put.step);
+            }
             let step = same.map_or(put.step, |old| old.step);
             let order = old.map_or(edit.next_order, |old| old.order);
             edit.next_order = edit.next_order.max(order.saturating_add(1));
             edit.set(name, Some(Entry { at, step, order }));
         }
         edit
+    }
+
+    fn note_loss(&mut self, name: &str, step: u64) {
+        let lost = |old: &Entry| Gap::new(old.step.saturating_add(1), step, Cause::Replaced, name);
+        self.gaps.extend(self.table.get(name).map(lost));
     }
 
     /// The most bytes in packs that this edit can have left dead.

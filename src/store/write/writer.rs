@@ -1,5 +1,7 @@
 //! A commit: store what is new, publish `CURRENT`, and only then believe it.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry::Vacant;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -13,6 +15,7 @@ use super::repack::Compaction;
 use super::table_edit::TableEdit;
 use crate::store::format::current::{Current, Listed};
 use crate::store::format::digest::{Digest, Location, ObjectRef};
+use crate::store::format::gaps::{self, Cause, Gap};
 use crate::store::format::generation::Generation;
 use crate::store::format::index::{Level, Table};
 use crate::store::format::manifest::Manifest;
@@ -22,8 +25,10 @@ use crate::store::gc::retention::Retention;
 use crate::store::lease::workspace::Workspace;
 use crate::store::read::late_check::LateCheck;
 use crate::store::read::locator::Locator;
+use crate::store::read::objects;
 use crate::store::read::verify::Verified;
 use crate::store::root::Root;
+use crate::store::transfer::share;
 use crate::sys::pool::Pool;
 use crate::{Error, Result};
 
@@ -38,12 +43,20 @@ pub(crate) struct Writer {
     job_object: Option<ObjectRef>,
     /// The generation that the next commit builds on.
     head: Option<Generation>,
+    /// What takes the place of the head's artifacts, until the next commit.
+    adopted: Option<Adopted>,
     next_order: u64,
     lost: LostObjects,
     compaction: Compaction,
     locator: Locator,
     object_writer: ObjectWriter,
     leased: LeasedRoot,
+}
+
+struct Adopted {
+    cursor: u64,
+    table: Table,
+    gaps: Vec<Gap>,
 }
 
 /// What is the same for all the commits of one attempt.
@@ -86,10 +99,65 @@ impl Writer {
             job_object: None,
             next_order: last_order.map_or(0, |last| last.saturating_add(1)),
             head,
+            adopted: None,
             lost: LostObjects::default(),
             compaction: Compaction::default(),
             locator: Locator::default(),
             leased,
+        })
+    }
+
+    /// Makes these the artifacts that the commits after `cursor` build on, in place of the head's.
+    /// `lender` names the root that has the object of a handle.
+    ///
+    /// `CURRENT` stays as it is. Until the next commit, their objects are garbage to any other writer.
+    pub(crate) fn adopt<'a>(
+        &mut self,
+        cursor: u64,
+        mut changes: Changes,
+        gaps: Vec<Gap>,
+        lender: impl Fn(ObjectRef) -> Result<&'a Root>,
+    ) -> Result<()> {
+        changes.check()?;
+        changes.check_count(&Table::new_sync())?;
+        self.guarded(|writer| {
+            let mut borrowed = HashMap::new();
+            for source in changes.sources_mut() {
+                if let Source::Placed { at, spool } = source
+                    && writer.present(at.object.digest).is_none()
+                {
+                    if let Vacant(slot) = borrowed.entry(at.object) {
+                        let temp = slot.insert(Arc::new(writer.workspace().reserve("shared")));
+                        share(lender(at.object)?, at.object, &temp.path)?;
+                    }
+                    *spool = borrowed.get(&at.object).cloned();
+                }
+            }
+            let (empty, mut batch) = (Table::new_sync(), writer.batch());
+            let draft = Draft {
+                changes,
+                ..Draft::default()
+            };
+            let places = batch.place(&items(&draft, &empty).collect::<Vec<_>>())?;
+            for (digest, (_, temp)) in &batch.finish()? {
+                temp.move_to(&writer.root().object(*digest))?;
+            }
+            for object in borrowed.into_keys() {
+                objects::sync_unread(writer.root(), object)?;
+            }
+            writer.leased.sync_objects()?;
+            let edit = TableEdit::new(empty, 0, &draft.changes, &places);
+            writer.catalog.refcounts.add(cursor + 1, edit.added, true);
+            let table = edit.table;
+            (writer.adopted, writer.next_order) = (
+                Some(Adopted {
+                    cursor,
+                    table,
+                    gaps,
+                }),
+                edit.next_order,
+            );
+            Ok(())
         })
     }
 
@@ -135,6 +203,7 @@ impl Writer {
         let (parts, artifacts) = places.split_at(draft.parts.len());
         let parts: Vec<_> = parts.iter().map(|at| at.object).collect();
         let mut edit = TableEdit::new(table, self.next_order, &draft.changes, artifacts);
+        let gaps = self.gaps_after(draft, std::mem::take(&mut edit.gaps))?;
         self.lost.salvage_carried(&mut batch, &mut edit)?;
         (self.lost).refuse_needed(&batch, &edit.table, parts.iter().copied())?;
         self.compaction.run(&mut batch, &mut edit)?;
@@ -147,6 +216,11 @@ impl Writer {
             Some(job) => job,
             None => batch.put(&self.run.job.clone().into())?,
         };
+        for part in &draft.log {
+            if !batch.has(part.object.digest) {
+                batch.put(&part.bytes.clone().into())?;
+            }
+        }
         let inherited = self.head.as_ref().map(|head| head.manifest.version);
         let manifest = Manifest {
             version: draft.format.max(inherited.unwrap_or_default()),
@@ -157,6 +231,8 @@ impl Writer {
             job,
             continuation,
             indexes: levels.iter().map(|level| level.object).collect(),
+            log: draft.log.iter().map(|part| part.object).collect(),
+            gaps: Some(gaps),
             notes: draft.notes.clone(),
         };
         let listed = Listed {
@@ -173,9 +249,45 @@ impl Writer {
         Ok((head, edit, batch.finish()?))
     }
 
+    /// The head's gaps, and those that a commit opens. `losses` are those of its table.
+    fn gaps_after(&self, draft: &Draft, mut losses: Vec<Gap>) -> Result<Vec<Gap>> {
+        let last = draft.cursor - 1;
+        let head = self.head.as_ref().map(|head| &head.manifest);
+        let (before, inherited) = match &self.adopted {
+            Some(adopted) => (adopted.cursor, adopted.gaps.clone()),
+            None => head.map_or((0, Vec::new()), |head| (head.cursor, head.gaps())),
+        };
+        let settled = before.max(draft.reused);
+        for removal in losses.iter_mut().filter(|gap| gap.last > last) {
+            removal.last = last;
+            if settled < last {
+                // It is not known in which of these steps.
+                removal.cause = Cause::Changed;
+            }
+        }
+        if let Some(Gap { artifact, .. }) = losses.iter().find(|gap| gap.last < draft.reused) {
+            return Err(Error::invalid(format!(
+                "a reused step changed or removed the artifact {artifact:?}; the first {} steps of \
+                 this fork have their results already, and must only make the state again",
+                draft.reused
+            )));
+        }
+        losses.extend(draft.changes.gap.clone().map(|gap| Gap {
+            first: gap.first.max(settled + 1),
+            last,
+            ..gap
+        }));
+        losses.extend(inherited);
+        Ok(gaps::tidy(losses))
+    }
+
     fn write_index(&self, batch: &mut Batch, edit: &mut TableEdit) -> Result<Vec<Level>> {
         let mut levels = self.head.as_ref().map_or(Vec::new(), |h| h.levels.clone());
         let mut changed = std::mem::take(&mut edit.changed);
+        if self.adopted.is_some() {
+            levels.clear();
+            changed.extend(edit.table.keys().cloned());
+        }
         // An index that was lost is written again from memory, with all that came after it.
         if let Some(lost) = levels.iter().position(|l| !batch.has(l.object.digest)) {
             for level in levels.drain(lost..) {
@@ -200,7 +312,11 @@ impl Writer {
     ) -> Receipt {
         let refcounts = &mut self.catalog.refcounts;
         let added = head.frame().chain(edit.added);
-        let removed = (self.head.iter().flat_map(Generation::frame)).chain(edit.removed);
+        let removed: Vec<_> = match self.adopted.take() {
+            Some(_) => self.head.iter().flat_map(Generation::reach).collect(),
+            None => self.head.iter().flat_map(Generation::frame).collect(),
+        };
+        let removed = removed.into_iter().chain(edit.removed);
         refcounts.advance(head.listed.cursor, added, removed, true);
         for digest in files.keys() {
             refcounts.set_trusted(*digest, true);
@@ -351,15 +467,18 @@ impl Writer {
         self.catalog.refcounts.present(digest).map(Location::whole)
     }
 
-    /// The artifacts of the newest durable generation.
+    /// The artifacts that the next commit builds on.
     pub(crate) fn table(&self) -> Table {
-        let head = self.head.as_ref();
-        head.map_or_else(Table::new_sync, |head| head.table.clone())
+        let adopted = self.adopted.as_ref().map(|adopted| &adopted.table);
+        let table = adopted.or(self.head.as_ref().map(|head| &head.table));
+        table.cloned().unwrap_or_else(Table::new_sync)
     }
 
-    /// What the root lists.
-    pub(crate) fn listing(&self) -> &Current {
-        &self.catalog.current
+    /// The head and the older generations that the root lists, newest first.
+    pub(crate) fn retained(&self) -> impl DoubleEndedIterator<Item = &Listed> {
+        let head = self.head.as_ref().map(|head| head.listed.cursor);
+        let listed = self.catalog.current.generations.iter();
+        listed.filter(move |listed| Some(listed.cursor) <= head)
     }
 
     pub(crate) fn root(&self) -> &Root {

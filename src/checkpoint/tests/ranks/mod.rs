@@ -1,11 +1,10 @@
 //! Ranks that commit together. Each has a machine of its own.
 
 mod mirrors;
-mod threads;
 
-use self::threads::group_of;
 use super::*;
 use crate::store::{History, Root};
+use crate::thread_group::group_of;
 
 const SIZE: usize = 3;
 const STEPS: usize = 6;

@@ -7,13 +7,13 @@ use crate::sys::sync::lock;
 use crate::{Error, Group, Result};
 
 /// It has a channel to and from each rank, so one that has gone is noticed at once.
-pub(super) struct Thread {
+pub(crate) struct Thread {
     rank: usize,
     to: Vec<Sender<Vec<u8>>>,
     from: Mutex<Vec<Receiver<Vec<u8>>>>,
 }
 
-pub(super) fn group_of(size: usize) -> Vec<Thread> {
+pub(crate) fn group_of(size: usize) -> Vec<Thread> {
     let empty = |rank| Thread {
         rank,
         to: Vec::new(),

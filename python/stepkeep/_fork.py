@@ -1,0 +1,58 @@
+"""Making a new root that goes on from any finished step of another."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from . import _native
+from ._arguments import of_type, path_of, paths_of, whole_number
+from ._errors import Invalid
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fork:
+    """What `fork` made."""
+
+    cursor: int
+    """How many finished steps the new root has."""
+    replay: bool
+    """Whether it lacks their state, so that only a run with `replay=True` can go on."""
+
+
+def fork(
+    root: str | os.PathLike[str],
+    new: str | os.PathLike[str],
+    *,
+    at: int | str | None = None,
+    before: str | None = None,
+    allow_changes: Iterable[str] = (),
+    replay: bool = False,
+) -> Fork:
+    """Makes the root `new`, with the first steps of `root`, which is only read and may be live.
+
+    Args:
+        at: How many steps to keep, or the name of the last step to keep.
+        before: In place of `at`, the name of the first step to do again.
+        allow_changes: Paths of the identity that may differ until the fork has a step of its own.
+        replay: Leaves the state out even where it is retained, so that the job makes it again.
+
+    Raises:
+        NotFound: There is no such finished step, or a later one replaced an artifact.
+        Invalid: `new` holds something already.
+        Corrupt: An object is missing.
+    """
+    point: int | tuple[str, bool]
+    if (at is None) == (before is None):
+        raise Invalid("fork needs either at= or before=")
+    if before is not None:
+        point = of_type("before", before, str), False
+    else:
+        point = (at, True) if isinstance(at, str) else whole_number("at", at)
+    cursor, replay = _native.fork(
+        path_of("root", root),
+        path_of("new", new),
+        point,
+        paths_of("allow_changes", allow_changes),
+        of_type("replay", replay, bool),
+    )
+    return Fork(cursor=cursor, replay=replay)

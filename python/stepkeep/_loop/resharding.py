@@ -1,0 +1,122 @@
+"""Making one rank's share of what another number of ranks committed."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+from .. import _artifacts, _native
+from .._arguments import several, whole_number
+from .._artifacts import PRIVATE, Artifact, Stored
+from .._errors import Invalid
+from .._reader import Snapshot
+from .._tensors import allocation
+from .._tracking.records.record import MODULE
+from .._values import global_rng
+from .._values.encode import encode
+from .job import Changes, join, split
+
+Reshard: TypeAlias = Callable[[Sequence[Snapshot], int, int], tuple[Any, Mapping[str, Artifact]]]
+
+
+class _OldRanks(Sequence[Snapshot]):
+    """Gives a new snapshot each time, so that a loop over them holds one state at a time."""
+
+    def __init__(self, ranks: list[_native.Snapshot]) -> None:
+        self._ranks = ranks
+
+    def __len__(self) -> int:
+        return len(self._ranks)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return _OldRanks(self._ranks[index])
+        return Snapshot(self._ranks[index], "cpu")
+
+
+def share_of(
+    reshard: Reshard, old: list[_native.Snapshot], rank: int, size: int
+) -> tuple[object, Changes]:
+    """Calls `reshard`, and adds what the package keeps itself: generators and a tracked model."""
+    own = old[min(rank, len(old) - 1)]
+    _, extras = split(own.state.read(lambda *wanted: allocation.allocate(None, *wanted)))
+    if rank >= len(old) and "rng" in extras:
+        # Or two ranks would draw the same numbers.
+        extras["rng"] = encode(global_rng.capture(), "the random state")
+    ours = (PRIVATE, MODULE) if "tracked" in extras else (PRIVATE,)
+    model = _artifacts.wrap(row for row in own.artifacts if row[0].startswith(ours))
+    match reshard(_OldRanks(old), rank, size):
+        case (state, Mapping() as artifacts):
+            changes = _artifacts.each_to_native(model, None)
+            changes += _artifacts.each_to_native(artifacts, None)
+            return join(encode(state, "state"), extras), changes
+    raise Invalid("reshard must return (state, a mapping of all this rank's artifacts)")
+
+
+def split_batches(
+    *keys: object, shared: Iterable[object] = (), counts: Iterable[int] | None = None
+) -> Reshard:
+    """Makes a `reshard` function for a state with lists of batches, which go each to one rank.
+
+    The old ranks' lists are laid end to end and cut again. Every rank gets every artifact.
+
+    Args:
+        keys: The keys of the state that hold such lists.
+        shared: All its other keys. They must be alike on all ranks, and are taken from rank 0.
+        counts: How many batches each new rank gets. By default they differ by at most one, and the
+            first ranks get more.
+    """
+    common = several(shared)
+    wanted = None if counts is None else [whole_number("a count", count) for count in counts]
+
+    def reshard(old: Sequence[Snapshot], rank: int, size: int) -> tuple[Any, dict[str, Stored]]:
+        state: dict[Any, Any] = {}
+        lengths: dict[Any, list[int]] = {}
+        artifacts: dict[str, Stored] = {}
+        for number, snapshot in enumerate(old):
+            _add_artifacts(artifacts, snapshot.artifacts)
+            for key, value in snapshot.state.items():
+                if key in keys and isinstance(value, list | tuple):
+                    lengths.setdefault(key, [0] * len(old))[number] = len(value)
+                elif key in common or (key in keys and value is None):
+                    state.setdefault(key, value)
+                else:
+                    raise Invalid(
+                        f"split_batches cannot divide state[{key!r}]; name a list of batches among "
+                        "its keys, and a value that all ranks have alike in shared="
+                    )
+        ranges = {key: _range(key, sum(each), rank, size, wanted) for key, each in lengths.items()}
+        state |= {key: [] for key in ranges}
+        for number, snapshot in enumerate(old):
+            for key, (first, end) in ranges.items():
+                before = sum(lengths[key][:number])
+                if cut := range(lengths[key][number])[
+                    max(first - before, 0) : max(end - before, 0)
+                ]:
+                    state[key] += snapshot.state[key][cut.start : cut.stop]
+        return state, artifacts
+
+    return reshard
+
+
+def _add_artifacts(artifacts: dict[str, Stored], others: Mapping[str, Stored]) -> None:
+    for name, stored in others.items():
+        if artifacts.setdefault(name, stored) != stored:
+            raise Invalid(
+                f"the old ranks have different artifacts named {name!r}, so split_batches cannot "
+                "give them to all; write a reshard function that divides them"
+            )
+
+
+def _range(
+    key: object, total: int, rank: int, size: int, counts: list[int] | None
+) -> tuple[int, int]:
+    """The position of this rank's first batch, and of the one after its last."""
+    if counts is None:
+        counts = [total // size + (each < total % size) for each in range(size)]
+    if (sum(counts), len(counts)) != (total, size):
+        raise Invalid(
+            f"the old ranks have {total} batches in state[{key!r}], and the {size} new ones "
+            f"expect {counts}"
+        )
+    ends = [0, *accumulate(counts)]
+    return ends[rank], ends[rank + 1]

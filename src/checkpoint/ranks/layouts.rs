@@ -1,0 +1,134 @@
+//! Telling apart the generations that different numbers of ranks have left in one folder.
+//!
+//! Ranks that go on from another number's generation commit into the same roots. That generation
+//! stays until they have all committed, so the folder always has one that is complete.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::collective::Collective;
+use crate::checkpoint::identity::job::Notes;
+use crate::store::{History, LeasedRoot, Root, rank_roots};
+use crate::{Error, Result};
+
+/// What the ranks' parts of one commit have in common.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Commit {
+    pub(crate) cursor: u64,
+    pub(crate) attempt: String,
+    pub(crate) world_size: Option<usize>,
+}
+
+/// What one rank's root lists.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Holding {
+    /// Newest first, without those whose manifests are damaged.
+    pub(crate) commits: Vec<Commit>,
+    /// The last cursor that it knew all ranks to hold.
+    pub(crate) agreed: Option<u64>,
+}
+
+impl Holding {
+    pub(crate) fn of(history: &History) -> Result<Self> {
+        let mut commits = Vec::new();
+        for cursor in history.current.cursors() {
+            match history.manifest(cursor) {
+                Ok(manifest) => commits.push(Commit {
+                    cursor,
+                    world_size: Notes::of(&manifest).and_then(|notes| notes.world_size),
+                    attempt: manifest.attempt,
+                }),
+                Err(Error::Corrupt { .. }) if !history.is_stale()? => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let agreed = history.current.agreed.first().copied();
+        Ok(Self { commits, agreed })
+    }
+}
+
+/// The commits that are held by all of these ranks that took part in them, newest first.
+pub(crate) fn complete(ranks: &BTreeMap<usize, Holding>) -> Vec<Commit> {
+    let mut holders = BTreeMap::<_, usize>::new();
+    for commit in ranks.values().flat_map(|holding| &holding.commits) {
+        *holders.entry(commit).or_default() += 1;
+    }
+    let members = |commit: &Commit| ranks.range(..commit.world_size.unwrap_or(usize::MAX));
+    holders.retain(|commit, count| *count >= members(commit).count());
+    holders.into_keys().rev().cloned().collect()
+}
+
+/// What a resume is to make of generations from another number of ranks. By default it refuses them.
+#[derive(Default)]
+pub(crate) struct Layouts {
+    /// The cursor of the newest complete commit, if the run may go on from that. Older ones of
+    /// another number of ranks are then no reason to refuse it.
+    pub(crate) newest: Option<u64>,
+    /// The newer commits of other numbers, which not all of their ranks made.
+    pub(crate) incomplete: BTreeSet<(u64, String)>,
+    /// The commits to reshard, best first. There is none if the newest is of this number.
+    pub(crate) to_reshard: Vec<Commit>,
+}
+
+impl Layouts {
+    /// All ranks get the same answer. `mirrored` is the newest cursor in this rank's mirror.
+    pub(crate) fn survey(
+        collective: &mut Collective,
+        leased: &LeasedRoot,
+        mirrored: Option<u64>,
+        may_reshard: bool,
+    ) -> Result<Self> {
+        let Some(size) = collective.world_size() else {
+            return Ok(Self::default());
+        };
+        let own = leased.history().and_then(|history| Holding::of(&history));
+        let all = collective.share("the number of ranks", own.map(|own| (own, mirrored)))?;
+        let mirrored = all.iter().map(|(_, mirrored)| *mirrored).min().flatten();
+        let mut ranks: BTreeMap<_, _> = all.into_iter().map(|(own, _)| own).enumerate().collect();
+        if commits(&ranks).any(|(commit, _)| commit.world_size > Some(size)) {
+            let others = match collective.rank() {
+                Some(0) => beyond(&leased.root, size),
+                _ => Ok(Vec::new()),
+            };
+            ranks.extend(collective.share("the other ranks", others)?.concat());
+        }
+
+        let is_other = |commit: &Commit| commit.world_size != Some(size);
+        let is_here = |commit: &Commit| {
+            (commit.world_size).is_some_and(|size| ranks.range(..size).count() == size)
+        };
+        let mut whole = complete(&ranks);
+        whole.retain(is_here);
+        let Some(best) = whole.first() else {
+            return Ok(Self::default());
+        };
+        let newer = || commits(&ranks).filter(|(commit, _)| commit.cursor > best.cursor);
+        // The ranks that are not here may well hold it.
+        let is_elsewhere = newer().any(|(c, agreed)| !is_here(c) && agreed >= Some(c.cursor));
+        let reshards = is_other(best) && mirrored <= Some(best.cursor);
+        if is_elsewhere || (reshards && !may_reshard) {
+            return Ok(Self::default());
+        }
+        let others = commits(&ranks).filter(|(c, _)| is_other(c) && !whole.contains(c));
+        let incomplete = others.map(|(commit, _)| (commit.cursor, commit.attempt.clone()));
+        let to_reshard = whole.iter().take_while(|c| reshards && is_other(c));
+        Ok(Self {
+            newest: Some(best.cursor),
+            incomplete: incomplete.collect(),
+            to_reshard: to_reshard.cloned().collect(),
+        })
+    }
+}
+
+/// Each rank's commits, with the last cursor that it knew to be agreed.
+fn commits(ranks: &BTreeMap<usize, Holding>) -> impl Iterator<Item = (&Commit, Option<u64>)> {
+    (ranks.values()).flat_map(|own| own.commits.iter().map(|commit| (commit, own.agreed)))
+}
+
+/// What the roots beside this one hold, from that of rank `size` on.
+fn beyond(own: &Root, size: usize) -> Result<Vec<(usize, Holding)>> {
+    let others = rank_roots(&own.parent()?)?.into_iter();
+    let read = |(rank, root)| Ok((rank, Holding::of(&History::open_serial(root)?)?));
+    others.filter(|(rank, _)| *rank >= size).map(read).collect()
+}
