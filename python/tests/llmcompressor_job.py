@@ -227,6 +227,27 @@ def quantize_by_name(source, out):
     llmcompressor.oneshot(model=str(source), dataset=rows, recipe=gptq(), **keywords)
 
 
+def quantize_shared_rows(source, out, seen):
+    """All ranks have the same rows, which llm-compressor divides. `seen` gets each one's use."""
+    transformers.set_seed(0)
+    calibrate = GPTQModifier.calibrate_module
+
+    def noting(modifier, module, inputs, output):
+        if (name := modifier._module_names[module]).endswith("q_proj"):
+            with open(seen, "a") as file:
+                print(name, inputs[0].shape[1], file=file)
+        calibrate(modifier, module, inputs, output)
+
+    GPTQModifier.calibrate_module = noting
+    rows = [texts(1, length, seed=length)[0] for length in range(20, 27)]
+    model, rows = _load(source), datasets.Dataset.from_dict({"text": rows})
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    rows = rows.map(lambda row: tokenizer(row["text"]), remove_columns="text")
+    keywords = {"num_calibration_samples": 7, "processor": tokenizer}
+    llmcompressor.oneshot(model=model, dataset=rows, recipe=gptq(), **keywords)
+    model.save_pretrained(out, save_compressed=True)
+
+
 def quantize_two_models(source, out):
     quantize("gptq", source, out / "first")
     quantize("fp8-static", source, out / "second", seed=None)
@@ -271,10 +292,10 @@ def prepare():
         module.broadcast_qparams_and_cleanup = functools.partial(broadcast, skip_cpu=False)
 
 
-def join_ranks(rank, meeting):
+def join_ranks(rank, meeting, size=2):
     """Also works around what llm-compressor's ranks can do only on GPUs."""
     os.environ["RANK"] = str(rank)
-    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=size)
     onload_copies()
 
     def summed(tensors):
@@ -290,10 +311,12 @@ def join_ranks(rank, meeting):
 
 
 def attempt(root, *arguments, install=None, ranks=None, script=quantize, **keywords):
-    """With no `root`, this is stock llm-compressor. `ranks` is a rank and a file to meet at."""
+    """With no `root`, this is stock llm-compressor. `ranks` are the arguments of `join_ranks`."""
     import stepkeep
+    from stepkeep.llmcompressor._passes import _TracedPass
 
     prepare()
+    reach_on_call(_TracedPass, "_forward", "replay")
     warnings.simplefilter("error", stepkeep.RunWarning)
     if ranks is not None:
         join_ranks(*ranks)

@@ -23,6 +23,7 @@ from plugin_jobs import (
     assert_same_model,
     differing_tensors,
     run_top_in_a_layer,
+    saved_tensors,
     tiny_model,
 )
 
@@ -74,7 +75,7 @@ def attempt(models, root, out):
     def run(case, code, source=None, **keywords):
         source = source or models(job.source_of(case))
         ended = attempts.run(job.attempt, root, case, source, out, **keywords)
-        assert ended.code == code, ended
+        assert code in (None, ended.code), ended
         return ended
 
     return run
@@ -134,6 +135,75 @@ def test_weights_left_as_in_the_source_are_not_stored(case, attempt, root, monke
     attempt(case, 0, install={"keep_last": 2}, num_calibration_samples=1)
     # The model has 21 such weights. What is stored is scales, activations and descriptions.
     assert stored_bytes(root) < 4 * WEIGHT_BYTES
+
+
+NOT_REPLAYED = ("autoround", "layerwise", "moe-layerwise", "nvfp4-gptq-by-linear")
+
+
+@pytest.mark.parametrize("case", mostly_in_matrix(job.CASES, ["smoothquant-gptq"]))
+def test_fork_with_no_change_saves_what_stock_does(case, attempt, straight, root, out):
+    attempt = functools.partial(attempt, case, install={"allow_unknown": case == "quip"})
+    again = int(case in ("rounding-then-gptq", "quip"))
+    attempt(0)
+    parent = root.rename(root.with_name("parent"))
+    steps = len(stepkeep.load(parent).steps)
+    for at in sorted({2, 3, steps - 2}):
+        shutil.rmtree(out, ignore_errors=True)
+        shutil.rmtree(root, ignore_errors=True)
+        stepkeep.fork(parent, root, at=at, replay=True)
+        if case.startswith(NOT_REPLAYED) and (ended := attempt(None)).code:
+            assert "fork at a cursor that is retained" in ended.output, ended
+            continue
+        if not out.exists():
+            assert attempt(0).reached.count("layer") == again + steps - at
+        assert_same_model(out, straight(case))
+
+
+def test_fork_with_other_damping_is_killed_in_its_replay(attempt, command, root, out, tmp_path):
+    attempt("gptq", 0, seed=None)
+    parent, first = root.rename(tmp_path / "parent"), out.rename(tmp_path / "first")
+    damping = "recipe.0.GPTQModifier.dampening_frac"
+    command("fork", parent, root, "--before", "model.layers.2", "--allow-change", damping)
+    changed = {"seed": None, "recipe": job.gptq(dampening_frac=0.5)}
+    assert attempt("gptq", KILLED, kill="replay:3", **changed).reached.count("layer") == 0
+    assert stepkeep.load(root).cursor == 2
+    assert attempt("gptq", 0, **changed).reached == ["pass", "replay", "layer", "save"]
+    assert {name.split(".")[2] for name in differing_tensors(out, first)} == {"2"}
+    losses = [
+        [row["numbers"]["gptq_loss"] for row in command("log", each)["steps"]]
+        for each in (parent, root)
+    ]
+    assert [old == new > 0 for old, new in zip(*losses, strict=True)] == [True, True, False]
+
+
+@pytest.mark.matrix
+def test_job_goes_from_four_ranks_to_two_and_to_three(root, out, tmp_path):
+    source, seen = tiny_model(tmp_path / "model", layers=6), tmp_path / "seen"
+
+    def ranks(size, kill=None):
+        meeting = tmp_path / uuid.uuid4().hex
+        seen.write_text("")
+
+        def rank(number):
+            keywords = {"ranks": (number, meeting, size), "kill": kill if number else None}
+            keywords |= {"script": job.quantize_shared_rows}
+            return attempts.run(job.attempt, root, source, out, seen, **keywords)
+
+        with ThreadPoolExecutor(size) as pool:
+            ended = list(pool.map(rank, range(size)))
+        assert (ended[1].code == KILLED) if kill else not any(each.code for each in ended), ended
+        return sorted(seen.read_text().splitlines())
+
+    def each_row_once(*layers):
+        return [f"model.layers.{n}.self_attn.q_proj {row}" for n in layers for row in range(20, 27)]
+
+    # The step in which a kill comes has been calibrated, and is done again.
+    assert ranks(4, "layer:3") == each_row_once(0, 1)
+    assert ranks(2, "layer:1") == each_row_once(1)
+    assert ranks(2, "layer:3") == each_row_once(1, 2, 3)
+    assert ranks(3, "layer:2") == each_row_once(3, 4)
+    assert ranks(3) == each_row_once(4, 5)
+    assert len([name for name in saved_tensors(out) if name.endswith("weight_packed")]) == 6 * 7
 
 
 def test_unseeded_script_resumes_with_its_first_draws(attempt, root, out, tmp_path):
@@ -315,7 +385,8 @@ def test_ranks_resume_together_and_store_the_weights_once(case, models, root, ou
     for rank in (ended := ranks(root, out)):
         assert (rank.code, rank.reached.count("layer")) == (0, 0), ended
     assert_same_model(out, tmp_path / "stock")
-    assert all(name.startswith("schemes/") for name in stepkeep.load(root / "rank-1").artifacts)
+    names = stepkeep.load(root / "rank-1").artifacts
+    assert all(name.startswith(("schemes/", "carries/")) for name in names)
     # Each rank keeps its activations of two steps. AutoRound has a second set of them, which is
     # float32 on a CPU that lacks bfloat16.
     assert stored_bytes(root / "rank-1") < (17 if case == "autoround" else 10) * WEIGHT_BYTES

@@ -34,7 +34,8 @@ def install(
     Args:
         root: The checkpoint's folder. A script's later jobs use `root/job-2` and so on.
         allow_unknown: Tries a version, a modifier or an option whose state stepkeep does not know.
-        run_keywords: Those of `stepkeep.Run`, except `steps`, `adapter` and `rng`.
+        run_keywords: Those of `stepkeep.Run`, except those that the plug-in sets: `steps`,
+            `adapter`, `rng`, `replay`, `reshard` and `per_rank`.
 
     Raises:
         stepkeep.Error: llm-compressor is missing, or is a version that stepkeep cannot work with.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -10,36 +9,37 @@ from unittest import mock
 
 from .._plugin import Jobs
 from ._identity import identity_of, is_known, pipeline_of, unknown
+from ._metrics import Metrics
 from ._passes import OUTSIDE_LAYERS, run_pass_without_data, run_traced_pass
 from ._progress import Pass, Progress
-
-_RESUME_TIMEOUT = timedelta(hours=3)
-"""Ranks wait for one another while they verify and fetch a checkpoint."""
+from ._ranks import Ranks
 
 
 def run_job(
     host: SimpleNamespace, jobs: Jobs, oneshot: Any, loader: Any, stage: str | None
 ) -> None:
-    recipe, dist = oneshot.recipe, host.distributed
+    recipe = oneshot.recipe
     modifiers = host.create_instance(recipe, target_stage=stage).modifiers if recipe else []
     if not modifiers:
         host.apply_recipe_modifiers(oneshot, loader, stage)
         return
     jobs.refuse_unknown(unknown(host, oneshot, modifiers))
     identity = identity_of(host, jobs, oneshot, modifiers, loader)
-    group = None
-    if dist.is_initialized():
-        group = dist.new_group(backend="gloo", timeout=_RESUME_TIMEOUT)
+    ranks = Ranks(host)
+    metrics = Metrics(host, ranks)
     # The pipeline replaces the activations in its cache, and never writes into them.
-    with jobs.run(None, identity, group=group, snapshot="borrow") as run, ExitStack() as stack:
-        jobs.repeat_torch_draws(identity)
+    keywords = {"snapshot": "borrow", "replay": True, **ranks.run_keywords()}
+    with jobs.run(None, identity, **keywords) as run, metrics.listening(), ExitStack() as stack:
+        # Without the recipe, so that a fork with another one draws the same rows.
+        jobs.repeat_torch_draws({key: value for key, value in identity.items() if key != "recipe"})
         session = host.active_session()
         initialize, progress = session.initialize, None
 
         # By now experts and norms have their calibration form, and no modifier has added scales.
         def track_and_initialize(**keywords: Any) -> Any:
             nonlocal progress
-            progress = Progress(host, jobs, run, oneshot.model, _passes(host, oneshot, modifiers))
+            passes = _passes(host, oneshot, modifiers)
+            progress = Progress(host, jobs, run, oneshot, passes, ranks, metrics)
             stack.enter_context(_replaced(host.SequentialPipeline, run_traced_pass, progress))
             stack.enter_context(_replaced(host.DataFreePipeline, run_pass_without_data, progress))
             return initialize(**keywords)

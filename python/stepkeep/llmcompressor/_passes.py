@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 from ._carried import Carried
-from ._progress import Progress
+from ._progress import Forward, Progress
 
 OUTSIDE_LAYERS = "other modules"
 """The last step of a pass without data."""
@@ -56,10 +57,27 @@ class _TracedPass:
         activations = self._host.from_dataloader(progress.noting(loader), *arguments, **keywords)
         names = [_name_of(subgraph.submodule_dict(model)) for subgraph in self._subgraphs]
         self._finished = progress.begin_pass(names)
+        forwards = [
+            Forward(subgraph.submodule_dict(model), partial(self._forward, subgraph, activations))
+            for subgraph in self._subgraphs[: self._finished]
+        ]
         self._subgraphs[: self._finished] = [_FINISHED] * self._finished
-        progress.load(Carried(self._host, model, activations))
+        progress.load(Carried(self._host, model, activations), forwards)
         self._is_looping = True
         return activations
+
+    def _forward(self, subgraph: Any, activations: Any) -> None:
+        host, model = self._host, self._progress.model
+        modules, count = subgraph.submodule_dict(model), len(activations.batch_intermediates)
+        placed = host.subgraph_onload_modules(modules)
+        with host.disable_hooks():
+            for number, inputs in host._get_batches(
+                activations, count, subgraph.input_names, "Replaying"
+            ):
+                self._progress.run.tick("replaying")
+                activations.update(number, subgraph.forward(model, **inputs))
+                activations.delete(number, subgraph.consumed_names)
+        host.subgraph_offload_modules(modules, placed)
 
     def stage(self, executor: Any, modules: Any, current_modules: Any, pin_memory: bool) -> Any:
         if pin_memory and modules:

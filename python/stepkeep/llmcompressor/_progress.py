@@ -1,16 +1,25 @@
 """A job's plan, and how far this attempt has come in it."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import stepkeep
 
-from .._plugin import Jobs, data_digest
+from .._plugin import Jobs
 from ._carried import Carried, schemes_of, set_schemes
 from ._identity import checked_digest
+from ._metrics import Metrics
+from ._ranks import Ranks
 from ._seams import HOST
+
+
+class Forward(NamedTuple):
+    """A subgraph's modules, and the call that takes the activations through it."""
+
+    modules: Mapping[str, Any]
+    run: Callable[[], None]
 
 
 class Pass(NamedTuple):
@@ -28,14 +37,16 @@ class Progress:
         host: SimpleNamespace,
         jobs: Jobs,
         run: stepkeep.Run,
-        model: Any,
+        oneshot: Any,
         passes: Sequence[Pass],
+        ranks: Ranks,
+        metrics: Metrics,
     ) -> None:
-        self.run, self.host, self.model, self._jobs = run, host, model, jobs
+        self.run, self.host, self.model, self._jobs = run, host, oneshot.model, jobs
+        self._options, self._ranks, self._metrics = oneshot.dataset_args, ranks, metrics
         self._batches: list[str | None] = []
         """The digests of the first pass's batches."""
-        self._is_distributed: bool = host.distributed.is_initialized()
-        self._tracker = run.track_changes(model, replicated=self._is_distributed)
+        self._tracker = run.track_changes(self.model, replicated=ranks.is_distributed)
         self._passes = list(passes)
         """The passes that have not begun."""
         self._steps: list[stepkeep.Step] = []
@@ -82,30 +93,67 @@ class Progress:
                 for name in ((traced or ()) if each.layers is None else each.layers)
             ]
             self._steps = [stepkeep.Step("layer", *row) for row in enumerate(names)]
-            self.run.start(self._steps, {"batches": data_digest(self._batches)})
+            self.run.start(self._steps, self._ranks.identity_of(self._batches))
         layers = self._passes.pop(0).layers
         count = self._traced if layers is None else len(layers)
         if (layers is None) != (traced is not None) or (traced and len(traced) != count):
             raise HOST.refusal("its passes do not all cut the model into the same subgraphs")
         self._start, self._end = self._end, self._end + count
-        return min(self.run.cursor, self._end) - self._start
+        return self._finished() - self._start
 
-    def load(self, carried: Carried) -> None:
-        """Gives the model the pass's finished steps. Call it once the modifiers have started."""
-        run, self._carried = self.run, carried
-        for position in range(self._start, min(run.cursor, self._end)):
+    def _finished(self) -> int:
+        """The position after the last step of this pass that has its results."""
+        return min(max(self.run.cursor, self.run.reused), self._end)
+
+    def load(self, carried: Carried, forwards: Sequence[Forward] = ()) -> None:
+        """Gives the model the pass's finished steps. Call it once the modifiers have started.
+
+        In a fork, it takes the activations through the `forwards` of the steps that are reused.
+        """
+        run, self._carried, finished = self.run, carried, self._finished()
+        goes_on = self._start < finished < self._end
+        if goes_on and run.cursor < finished:
+            self._check_replay(finished)
+        for position in range(self._start, finished):
             if (name := f"schemes/{position}") in run.artifacts:
                 set_schemes(self.host, self.model, json.loads(run.artifacts[name].read()))
-        self._tracker.load(self._end)
+        replays = goes_on and bool(forwards)
+        self._tracker.load(run.cursor if replays else self._end)
         if self._start < run.cursor < self._end:
-            carried.restore(run.state)
+            if goes_on:
+                carried.restore(run.state)
             # Or the activations would stay in memory after the next step has replaced them.
             run.state.clear()
             self._restore_generators()
+        while run.cursor < finished:
+            if replays:
+                self._replay(forwards[run.cursor - self._start])
+            self._commit(carried.capture() if goes_on else {})
+
+    def _check_replay(self, finished: int) -> None:
+        if self._options.layerwise_compression:
+            why = "layerwise_compression has packed the finished layers"
+        elif f"carries/{finished - 1}" in self.run.artifacts:
+            why = "AutoRoundModifier's inputs, or an observer's statistics, would be missing"
+        else:
+            return
+        raise stepkeep.Invalid(
+            f"this fork cannot be replayed up to {self._steps[finished].name!r}, since {why}; fork "
+            "at a cursor that is retained, of which keep_every gives more"
+        )
+
+    def _replay(self, forward: Forward) -> None:
+        """The first attempt passed on the outputs of either the quantized layer or the original."""
+        position = self.run.cursor
+        self._tracker.load(position + bool(self._options.propagate_error))
+        self.compare(forward.modules)
+        forward.run()
+        self._ranks.wait()
+        self._tracker.load(position + 1)
 
     def compare(self, modules: Mapping[str, Any]) -> None:
         self._tracker.compare(modules)
-        self._wait_for_ranks()
+        self._ranks.wait()
 
     def begin_step(self, modules: Mapping[str, Any]) -> None:
         self.compare(modules)
@@ -119,8 +167,12 @@ class Progress:
         }
         if changes:
             run.artifacts[f"schemes/{run.cursor}"] = json.dumps(changes).encode()
+        run.log(**self._metrics.take())
         if run.cursor + 1 < self._end and self._carried is not None:
-            self._commit(self._carried.capture())
+            state = self._carried.capture()
+            if state["observers"] or state["quantized_inputs"]:
+                run.artifacts[f"carries/{run.cursor}"] = b""
+            self._commit(state)
 
     def end_pass(self) -> None:
         """The modifiers' last calls may have quantized modules that were left over."""
@@ -137,7 +189,7 @@ class Progress:
 
     def _commit(self, state: Mapping[str, Any]) -> None:
         self._has_generators, self.run.state = True, state
-        self._wait_for_ranks()
+        self._ranks.wait()
         self.run.boundary(self.run.cursor)
 
     def _restore_generators(self) -> None:
@@ -145,8 +197,3 @@ class Progress:
         if not self._has_generators:
             self._has_generators = True
             self.run.start()
-
-    def _wait_for_ranks(self) -> None:
-        """Offloaded weights are shared, so no rank may write while the first one reads them."""
-        if self._is_distributed:
-            self.host.distributed.barrier()
