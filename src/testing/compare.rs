@@ -13,6 +13,11 @@ use crate::{Difference, Digest, Result};
 /// The most characters of one value that a difference holds.
 const SHOWN: usize = 120;
 
+/// The records of the Python package's random generators, and the map of its global ones.
+const GENERATORS: &str = "python.Random torch.Generator numpy.Generator numpy.RandomState \
+                          numpy.MT19937 numpy.PCG64 numpy.PCG64DXSM numpy.Philox numpy.SFC64";
+const GLOBAL_GENERATORS: &str = r#"state["__stepkeep__"]["rng"]["#;
+
 /// Compares two generations, each given as a history and a cursor. The first is the `stored`
 /// side of each difference. Artifacts are compared by digest, and states are read only if their
 /// digests differ.
@@ -24,12 +29,13 @@ pub(crate) fn generations(sides: [(&History, u64); 2]) -> Result<Vec<Difference>
         let [a, b] = sides.map(|(history, cursor)| state_at(history, cursor, Parts::Read));
         values("state", [Some(&a?), Some(&b?)], &mut found);
     }
-    artifacts([&a.table, &b.table], &mut found);
+    found.extend(artifacts([&a.table, &b.table]));
     Ok(found)
 }
 
-/// Adds the artifacts that differ, earliest step first.
-fn artifacts(tables: [&Table; 2], found: &mut Vec<Difference>) {
+/// The artifacts that differ, earliest step first.
+pub(crate) fn artifacts(tables: [&Table; 2]) -> Vec<Difference> {
+    let mut found = Vec::new();
     let names: BTreeSet<_> = tables.into_iter().flat_map(Table::keys).collect();
     let mut names = Vec::from_iter(names);
     names.sort_by_cached_key(|name| tables.iter().filter_map(|t| Some(t.get(*name)?.step)).min());
@@ -40,13 +46,22 @@ fn artifacts(tables: [&Table; 2], found: &mut Vec<Difference>) {
             found.push(Difference::new(format!("artifacts[{name:?}]"), a, b));
         }
     }
+    found
 }
 
-/// Adds each deepest path at which the sides differ.
+/// Adds each deepest path at which the sides differ. A generator counts as one value, since one
+/// draw can change hundreds of its words.
 fn values(path: &str, sides: [Option<&Value>; 2], found: &mut Vec<Difference>) {
     use Value::{List, Map, Record, Tuple};
     match sides {
         [a, b] if a == b => {}
+        [Some(a), Some(b)] if is_generator(path, a) && is_generator(path, b) => {
+            let [a, b] = [a, b].map(|side| {
+                let digest = Digest::of(&encoding(side).unwrap_or_default().concat());
+                Some(format!("a generator with digest {digest:.12}"))
+            });
+            found.push(Difference::new(path, a, b));
+        }
         [Some(Map(a)), Some(Map(b))] => {
             let added = b.iter().filter(|(key, _)| a.get(*key).is_none());
             for (key, _) in a.iter().chain(added) {
@@ -64,6 +79,11 @@ fn values(path: &str, sides: [Option<&Value>; 2], found: &mut Vec<Difference>) {
             found.push(Difference::new(path, a, b));
         }
     }
+}
+
+fn is_generator(path: &str, value: &Value) -> bool {
+    let name = value.as_record().map(|record| record.name());
+    path.starts_with(GLOBAL_GENERATORS) || GENERATORS.split(' ').any(|known| Some(known) == name)
 }
 
 /// Compares sequences of one length.
@@ -86,14 +106,15 @@ fn items(path: &str, a: &[Value], b: &[Value], found: &mut Vec<Difference>) {
 
 /// The encodings of the items, which stand for them in a comparison that ignores their order.
 fn sorted(items: &[Value]) -> Vec<Option<Vec<bytes::Bytes>>> {
-    let encode = |item| {
-        let codec::Encoded { body, parts } = codec::encode(item).ok()?;
-        let parts = parts.into_iter().map(crate::sys::stream::Part::in_memory);
-        body.into_iter().map(Some).chain(parts).collect()
-    };
-    let mut encodings: Vec<_> = items.iter().map(encode).collect();
+    let mut encodings: Vec<_> = items.iter().map(encoding).collect();
     encodings.sort_unstable();
     encodings
+}
+
+fn encoding(value: &Value) -> Option<Vec<bytes::Bytes>> {
+    let codec::Encoded { body, parts } = codec::encode(value).ok()?;
+    let parts = parts.into_iter().map(crate::sys::stream::Part::in_memory);
+    body.into_iter().map(Some).chain(parts).collect()
 }
 
 /// A value in a few words. Bulk data is shown by its digest.
@@ -157,6 +178,22 @@ mod tests {
     fn path_leads_through_records_and_sequences() {
         let tree = |n| Record::new("r", Value::Tuple(vec![0.into(), map([("k", n)])]));
         assert_eq!(paths(tree(1), tree(2)), [r#"state[1]["k"]"#]);
+    }
+
+    #[test]
+    fn generator_is_one_difference() {
+        let state = |word: i32| {
+            let words = Value::Tuple(vec![word.into(); 625]);
+            let of = |key: &str, value: Value| Value::Map([(key, value)].into_iter().collect());
+            let own = Record::new("python.Random", words.clone()).into();
+            let entries = [
+                ("own", own),
+                ("__stepkeep__", of("rng", of("random", words))),
+            ];
+            Value::Map(entries.into_iter().collect())
+        };
+        let global = r#"state["__stepkeep__"]["rng"]["random"]"#;
+        assert_eq!(paths(state(1), state(2)), [r#"state["own"]"#, global]);
     }
 
     #[test]
