@@ -16,6 +16,9 @@ pub(super) struct Args {
     /// Merge all tensor artifacts into one file, with keys ARTIFACT.KEY
     #[arg(long)]
     safetensors: bool,
+    /// Write a tracked model as a Hugging Face folder, with all else from the one it was loaded from
+    #[arg(long, value_name = "MODEL_FOLDER", conflicts_with = "safetensors")]
+    base: Option<PathBuf>,
     /// Export a run that has steps left
     #[arg(long)]
     partial: bool,
@@ -25,9 +28,12 @@ pub(super) struct Args {
 }
 
 pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
-    let options = ExportOptions::default()
+    let mut options = ExportOptions::default()
         .safetensors(args.safetensors)
         .partial(args.partial);
+    if let Some(base) = &args.base {
+        options = options.base(base);
+    }
     let export = operate::export(&args.root, &args.out, &options.overwrite(args.overwrite))?;
     out.report(&export, |out| {
         for (name, file) in &export.renamed {
@@ -46,10 +52,22 @@ pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
                 "the folder also holds files that are not from this export: {others}"
             ));
         }
-        let (artifacts, bytes) = (count(export.artifacts, "artifact"), size(export.bytes));
+        if !export.left_out.is_empty() {
+            let left_out = crate::events::list(&export.left_out);
+            out.line(format!("these parts of the base were left out: {left_out}"));
+        }
+        let what = match args.base {
+            Some(_) => format!(
+                "a model with {} from the run and {} from the base",
+                count(export.tensors_from_run, "tensor"),
+                export.tensors_from_base
+            ),
+            None => count(export.artifacts, "artifact"),
+        };
         out.line(format!(
-            "wrote {artifacts} ({bytes}) after {} steps to {}",
-            export.cursor,
+            "wrote {what} ({}) after {} steps to {}",
+            size(export.bytes),
+            export.finished,
             args.out.display()
         ));
     })?;

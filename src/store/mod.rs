@@ -25,6 +25,7 @@ pub(crate) use admin::repair::{Candidate, find_candidates, prepare_repair};
 pub(crate) use admin::rewind::{NewHead, republish};
 pub(crate) use format::current::{Current, Listed, Rewound};
 pub use format::digest::Digest;
+pub(crate) use format::digest::Location;
 pub(crate) use format::digest::ObjectRef;
 pub(crate) use format::generation::Generation;
 pub(crate) use format::index::{Entry, Table};

@@ -11,6 +11,7 @@ use tempfile::{NamedTempFile, TempPath};
 use super::merge;
 use super::report::Export;
 use crate::error::IoContext;
+use crate::sys::disk::optional;
 use crate::{Artifacts, Digest, Error, Result, paths};
 
 /// Starts the names of files that are still being written.
@@ -58,17 +59,17 @@ impl Destination<'_> {
                 report.renamed.push((name.into(), flatten(name)));
                 flatten(name)
             };
-            self.check(out, &out.join(&file))?;
             files.push((stored, out.join(file)));
         }
         let paths: HashSet<_> = files.iter().map(|(_, path)| path).collect();
         if paths.len() < files.len() {
             return Err(Error::invalid("two artifacts would get one file name"));
         }
-        let others = files_below(out)
-            .into_iter()
-            .filter(|path| !paths.contains(path));
-        report.other_files = others.map(|path| path.display().to_string()).collect();
+        self.reserve(
+            out,
+            files.iter().map(|(_, path)| path.clone()).collect(),
+            report,
+        )?;
         let write = |(stored, path): (crate::Stored, PathBuf)| {
             let mut file = temp_in(out)?;
             stored.stream(&mut |chunk| file.write_all(chunk).at("write", &path))?;
@@ -77,6 +78,22 @@ impl Destination<'_> {
             seal(file, path)
         };
         files.into_iter().map(write).collect()
+    }
+
+    /// Checks that these files may be written, and notes the others that the folder has.
+    pub(super) fn reserve(
+        &self,
+        out: &Path,
+        files: Vec<PathBuf>,
+        report: &mut Export,
+    ) -> Result<()> {
+        files.iter().try_for_each(|path| self.check(out, path))?;
+        let paths: HashSet<_> = files.into_iter().collect();
+        let others = files_below(out)
+            .into_iter()
+            .filter(|path| !paths.contains(path));
+        report.other_files = others.map(|path| path.display().to_string()).collect();
+        Ok(())
     }
 
     /// Creates the folder, and removes the temporary files of a killed export. The lock that it
@@ -169,7 +186,7 @@ fn flatten(name: &str) -> String {
     format!("{start}~{:.16}", Digest::of(name.as_bytes()))
 }
 
-fn temp_in(folder: &Path) -> Result<NamedTempFile> {
+pub(super) fn temp_in(folder: &Path) -> Result<NamedTempFile> {
     let mut builder = tempfile::Builder::new();
     // As any new file: the umask takes from this.
     builder
@@ -178,7 +195,7 @@ fn temp_in(folder: &Path) -> Result<NamedTempFile> {
     builder.tempfile_in(folder).at("create a file in", folder)
 }
 
-fn seal(file: NamedTempFile, path: PathBuf) -> Result<Staged> {
+pub(super) fn seal(file: NamedTempFile, path: PathBuf) -> Result<Staged> {
     // The root may be removed as soon as the export has returned.
     file.as_file().sync_all().at("sync", &path)?;
     Ok((file.into_temp_path(), path))
@@ -202,14 +219,19 @@ pub(super) fn publish(files: Vec<Staged>, overwrite: bool) -> Result<()> {
             .map_err(|failure| failure.error)
             .at("put in place", &path)?;
     }
-    for folder in folders {
-        match File::open(&folder).and_then(|folder| folder.sync_all()) {
-            Err(error) if error.raw_os_error() == Some(libc::EIO) => {
-                return Err(error).at("sync", &folder);
-            }
-            // Some file systems cannot sync a folder, and a parent may not be ours to open.
-            _ => {}
-        }
+    folders.iter().try_for_each(|folder| sync_folder(folder))
+}
+
+/// Removes a file if it is there.
+pub(super) fn remove_durably(path: &Path) -> Result<()> {
+    optional(fs::remove_file(path)).at("remove", path)?;
+    path.parent().map_or(Ok(()), sync_folder)
+}
+
+fn sync_folder(folder: &Path) -> Result<()> {
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        Err(error) if error.raw_os_error() == Some(libc::EIO) => Err(error).at("sync", folder),
+        // Some file systems cannot sync a folder, and a parent may not be ours to open.
+        _ => Ok(()),
     }
-    Ok(())
 }

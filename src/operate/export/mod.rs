@@ -1,18 +1,21 @@
-//! Copying a root's artifacts out of it.
+//! Taking a run's results out of its root: the artifacts, or a tracked model.
 
 mod destination;
+mod input;
 mod merge;
+mod model;
 mod report;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use self::destination::{Destination, publish};
+use self::model::Model;
 pub use self::report::Export;
 use super::{read_steadily, root_at};
-use crate::checkpoint::load_without_state;
+use crate::checkpoint::{job, load_without_state};
 use crate::error::IoContext;
 use crate::paths::UserPath;
-use crate::{Error, Result};
+use crate::{Error, Result, events};
 
 /// How to [`export`]. By default: a finished run, to a folder, replacing nothing.
 #[derive(Debug, Clone, Default)]
@@ -21,12 +24,20 @@ pub struct ExportOptions {
     safetensors: bool,
     partial: bool,
     overwrite: bool,
+    base: Option<PathBuf>,
 }
 
 impl ExportOptions {
     /// Merges all tensor artifacts into one safetensors file, with keys `<artifact>.<key>`.
     pub fn safetensors(mut self, merge: bool) -> Self {
         self.safetensors = merge;
+        self
+    }
+
+    /// Writes the model of a run that Python's `track` or `track_changes` saved, as a Hugging Face
+    /// folder. All that the steps left alone comes from `folder`, which the model was loaded from.
+    pub fn base(mut self, folder: impl Into<PathBuf>) -> Self {
+        self.base = Some(folder.into());
         self
     }
 
@@ -49,7 +60,9 @@ impl ExportOptions {
 /// # Errors
 ///
 /// [`Error::Invalid`] if the options do not allow a run with steps left or a file that exists, or
-/// the artifacts cannot be merged. [`Error::Corrupt`] if no generation is whole, and
+/// the artifacts cannot be merged; with a base, also if it is another model than the run began
+/// with, or a folder cannot express what the steps did.
+/// [`Error::Corrupt`] if no generation is whole, and
 /// [those of any root](crate::operate#errors).
 pub fn export(
     root: impl AsRef<Path>,
@@ -58,6 +71,13 @@ pub fn export(
 ) -> Result<Export> {
     let (path, given) = (root.as_ref(), UserPath::file(out.as_ref()));
     let root = root_at(path)?;
+    let base = options.base.as_deref().map(UserPath::file);
+    let base = base.as_ref().map(UserPath::check).transpose()?;
+    if base.is_some() && options.safetensors {
+        return Err(Error::invalid(
+            "an export with a base is a folder, and cannot be merged into one file",
+        ));
+    }
     // The report names files as the caller does, unless that was with a `~`.
     let (merged, out) = (given.check()?, out.as_ref());
     let is_literal = std::path::absolute(out).at("find", out)? == merged;
@@ -77,17 +97,22 @@ pub fn export(
                  {cursor} of {steps}; `stepkeep verify` names the files to restore"
             )));
         }
-        if !snapshot.is_finished() && !options.partial {
+        let (_, notes) = job::read_at(history, cursor as u64)?;
+        let finished = notes.finished(cursor as u64) as usize;
+        if finished < steps && !options.partial {
             return Err(Error::invalid(format!(
-                "{} has only {cursor} of {steps} steps; ask for a partial export (--partial) to get those",
+                "{} has only {finished} of {steps} steps; ask for a partial export (--partial) to get those",
                 path.display()
             )));
         }
         let mut report = Export {
             cursor,
+            finished,
             damaged,
             ..Export::default()
         };
+        let model = base.map(|base| Model::check(history, &snapshot, base, &mut report));
+        let model = model.transpose()?;
         let destination = Destination {
             root: &root.path,
             overwrite: options.overwrite,
@@ -97,12 +122,22 @@ pub fn export(
             .filter(|_| options.safetensors)
             .unwrap_or(out);
         let lock = destination.open_folder(folder)?;
-        let files = match options.safetensors {
-            true => vec![destination.merge(snapshot.artifacts(), folder, merged, &mut report)?],
-            false => destination.copy(snapshot.artifacts(), out, &mut report)?,
+        let files = match model {
+            Some(model) => model.write(&destination, out, &mut report)?,
+            None if options.safetensors => {
+                vec![destination.merge(snapshot.artifacts(), folder, merged, &mut report)?]
+            }
+            None => destination.copy(snapshot.artifacts(), out, &mut report)?,
         };
         Ok((report, files, lock))
     })?;
-    publish(files, options.overwrite)?;
+    match base {
+        Some(_) => model::publish_index_last(files, options.overwrite)?,
+        None => publish(files, options.overwrite)?,
+    }
+    report
+        .caveats
+        .iter()
+        .for_each(|caveat| events::warn(caveat));
     Ok(report)
 }

@@ -5,7 +5,7 @@ mod row_major;
 mod tests;
 
 use std::cmp::Reverse;
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use bytes::Bytes;
 use safetensors::Dtype;
@@ -25,7 +25,7 @@ use crate::{Error, Result};
 /// The size of the field that gives the header's length, and the alignment of the data.
 const WORD: usize = 8;
 /// The largest header that safetensors readers accept.
-pub(crate) const HEADER_BYTES: usize = 100_000_000;
+const HEADER_BYTES: usize = 100_000_000;
 const RESERVED_NAME: &str = "__metadata__";
 
 /// The segments of a file: the header, then each tensor's own memory.
@@ -74,7 +74,7 @@ pub(crate) fn encode(tensors: &[(String, Tensor)], abort: AbortCheck) -> Result<
             segments.push(data);
         }
     }
-    segments[0] = Part::Memory(header(infos)?);
+    segments[0] = Part::Memory(header(infos, None)?);
     Ok(segments)
 }
 
@@ -90,10 +90,47 @@ fn file_dtype(dtype: DType) -> Option<Dtype> {
     serde::Deserialize::deserialize(name).ok()
 }
 
+/// The text that a header may have beside its tensors.
+type Notes = Option<HashMap<String, String>>;
+
+/// Where the tensors of other files go in a new one.
+pub(crate) struct FileLayout {
+    pub(crate) header: Bytes,
+    /// From the start of the file, for each tensor in the order given.
+    pub(crate) offsets: Vec<u64>,
+    pub(crate) len: u64,
+}
+
+impl FileLayout {
+    pub(crate) fn of<'a>(
+        tensors: impl Iterator<Item = (&'a str, &'a TensorInfo)>,
+        notes: Notes,
+    ) -> Result<Self> {
+        let mut sorted: Vec<_> = tensors.enumerate().collect();
+        // The widest first, so that each tensor is aligned in the file.
+        sorted.sort_by_key(|(_, (name, info))| (Reverse(info.dtype.bitsize()), *name));
+        let (mut starts, mut infos, mut end) = (vec![0; sorted.len()], Vec::new(), 0);
+        for (position, (name, info)) in sorted {
+            let mut info = info.clone();
+            starts[position] = end;
+            end += info.data_offsets.1 - info.data_offsets.0;
+            info.data_offsets = (starts[position], end);
+            infos.push((name.to_owned(), info));
+        }
+        let header = header(infos, notes)?;
+        let in_file = |offset| (header.len() + offset) as u64;
+        Ok(Self {
+            offsets: starts.into_iter().map(in_file).collect(),
+            len: in_file(end),
+            header,
+        })
+    }
+}
+
 /// The start of a file with these tensors, up to their data.
-pub(crate) fn header(infos: Vec<(String, TensorInfo)>) -> Result<Bytes> {
+fn header(infos: Vec<(String, TensorInfo)>, notes: Notes) -> Result<Bytes> {
     let bug = |why: String| Error::internal(format!("cannot make a safetensors header: {why}"));
-    let metadata = Metadata::new(None, infos).map_err(|error| bug(error.to_string()))?;
+    let metadata = Metadata::new(notes, infos).map_err(|error| bug(error.to_string()))?;
     let mut header = vec![0; WORD];
     serde_json::to_writer(&mut header, &metadata).map_err(|error| bug(error.to_string()))?;
     header.resize(header.len().next_multiple_of(WORD), b' ');
@@ -119,6 +156,33 @@ pub(crate) fn decode(file: &[u8]) -> Result<Vec<(String, Tensor)>> {
     header.into_tensors(buffers)
 }
 
+fn malformed(why: &str) -> Error {
+    Error::invalid(format!("not a valid safetensors file: {why}"))
+}
+
+/// A file's bytes up to its data, and what they say. `read` gives the first so many bytes. The
+/// crate's own reader adds up claimed lengths without a check for overflow, so only its parser of
+/// the header is used.
+pub(crate) fn read_header(
+    file_len: usize,
+    read: impl Fn(usize) -> Result<Vec<u8>>,
+) -> Result<(Vec<u8>, Metadata)> {
+    let len = <[u8; WORD]>::try_from(read(WORD)?).map_err(|_| malformed("it is too short"))?;
+    let len = (usize::try_from(u64::from_le_bytes(len)).ok())
+        .filter(|&len| len <= HEADER_BYTES.min(file_len - WORD))
+        .ok_or_else(|| malformed("the length of its header is wrong"))?;
+    let bytes = read(WORD + len)?;
+    let metadata = serde_json::from_slice::<Metadata>(&bytes[WORD..]);
+    let metadata = metadata.map_err(|error| malformed(&error.to_string()))?;
+    let (claimed, found) = (metadata.data_len(), file_len - bytes.len());
+    if claimed != found {
+        return Err(malformed(&format!(
+            "it has {found} bytes of data, not {claimed}"
+        )));
+    }
+    Ok((bytes, metadata))
+}
+
 /// The start of a file, up to its data.
 pub(crate) struct Header {
     pub(crate) bytes: Vec<u8>,
@@ -128,23 +192,10 @@ pub(crate) struct Header {
 }
 
 impl Header {
-    /// `read` gives the first so many bytes of the file. The crate's own reader adds up claimed
-    /// lengths without a check for overflow, so only its parser of the header is used.
+    /// `read` gives the first so many bytes of the file.
     pub(crate) fn read(file_len: usize, read: impl Fn(usize) -> Result<Vec<u8>>) -> Result<Self> {
-        let malformed = |why: &str| Error::invalid(format!("not a valid safetensors file: {why}"));
-        let len = <[u8; WORD]>::try_from(read(WORD)?).map_err(|_| malformed("it is too short"))?;
-        let len = (usize::try_from(u64::from_le_bytes(len)).ok())
-            .filter(|&len| len <= HEADER_BYTES.min(file_len - WORD))
-            .ok_or_else(|| malformed("the length of its header is wrong"))?;
-        let bytes = read(WORD + len)?;
-        let metadata = serde_json::from_slice::<Metadata>(&bytes[WORD..]);
-        let metadata = metadata.map_err(|error| malformed(&error.to_string()))?;
-        let (claimed, found) = (metadata.data_len(), file_len - bytes.len());
-        if claimed != found {
-            return Err(malformed(&format!(
-                "it has {found} bytes of data, not {claimed}"
-            )));
-        }
+        let (bytes, metadata) = read_header(file_len, read)?;
+        let found = file_len - bytes.len();
         let mut infos: Vec<_> = metadata.tensors().into_iter().collect();
         infos.sort_by_key(|(_, info)| info.data_offsets);
         let (mut names, mut tensors, mut end) = (Vec::new(), Vec::new(), 0);
