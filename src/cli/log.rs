@@ -4,12 +4,18 @@ use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::output::{Code, Output, count, duration, instant, one_line, row, size};
+use indexmap::IndexSet;
+
+use super::output::{
+    Code, NUMBER_ROWS, Output, count, duration, figure, instant, one_line, row, size, summary,
+};
 use crate::Result;
-use crate::operate::{self, Log, LoggedEvent};
+use crate::operate::{self, Log, LoggedEvent, LoggedNumber, Series};
 use crate::usage::Summary;
 
 const POLL: Duration = Duration::from_millis(250);
+/// The most names of logged numbers that get a column or a line each.
+const NAMES: usize = 10;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
@@ -18,6 +24,9 @@ pub(super) struct Args {
     /// Keep printing events as they come; with --json, one object to a line
     #[arg(long, short)]
     follow: bool,
+    /// Print only the numbers that the steps logged, one to a line
+    #[arg(long, conflicts_with_all = ["follow", "json"])]
+    csv: bool,
 }
 
 pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
@@ -25,7 +34,10 @@ pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
         return follow(args, out);
     }
     let log = operate::log(&args.root)?;
-    out.report(&log, |out| describe(&log, out))?;
+    out.report(&log, |out| match args.csv {
+        true => csv(&log.numbers, out),
+        false => describe(&log, out),
+    })?;
     Ok(Code::Fine)
 }
 
@@ -111,6 +123,82 @@ fn describe(log: &Log, out: &mut Output) {
             .into_iter()
             .chain(shown.flat_map(|event| rows(event, &steps))),
     );
+    if !log.numbers.is_empty() {
+        numbers(&log.numbers, out);
+    }
+}
+
+/// A row for each of the last steps, and then what stands out among all.
+fn numbers(numbers: &[LoggedNumber], out: &mut Output) {
+    let steps = Vec::from_iter(numbers.chunk_by(|a, b| (a.step, a.rank) == (b.step, b.rank)));
+    let (hidden, shown) = steps.split_at(steps.len().saturating_sub(NUMBER_ROWS));
+    let names = IndexSet::<_>::from_iter(shown.iter().copied().flatten().map(|n| &*n.name));
+    let has_columns = names.len() <= NAMES;
+    let line = |numbers: &&[LoggedNumber]| {
+        let mut cells = row![numbers[0].step, numbers[0].step_name];
+        cells.extend(numbers[0].rank.map(|rank| rank.to_string()));
+        if has_columns {
+            let find = |name| numbers.iter().find(|number| number.name == name);
+            cells.extend(
+                names
+                    .iter()
+                    .map(|name| find(*name).map_or("-".into(), |n| figure(n.value))),
+            );
+        } else {
+            let named = numbers
+                .iter()
+                .map(|n| format!("{}={}", n.name, figure(n.value)));
+            cells.push(crate::events::list(&Vec::from_iter(named)));
+        }
+        cells
+    };
+    let mut header = row!["step", "name"];
+    header.extend(numbers[0].rank.map(|_| "rank".into()));
+    match has_columns {
+        true => header.extend(names.iter().map(|name| name.to_string())),
+        false => header.push("numbers".into()),
+    }
+    out.heading("logged numbers");
+    if !hidden.is_empty() {
+        out.line(format!(
+            "  --csv also has the {} before these",
+            count(hidden.len(), "row")
+        ));
+    }
+    out.table("  ", [header].into_iter().chain(shown.iter().map(line)));
+
+    let series = Series::all(numbers);
+    out.heading("farthest from the median");
+    out.table(
+        "  ",
+        series
+            .iter()
+            .take(NAMES)
+            .map(|one| row![one.name, summary(one)]),
+    );
+    if series.len() > NAMES {
+        out.line(format!(
+            "  and {}",
+            count(series.len() - NAMES, "more name")
+        ));
+    }
+}
+
+/// The columns are fixed, since each step may log names of its own.
+fn csv(numbers: &[LoggedNumber], out: &mut Output) {
+    let text = |text: &str| match text.contains([',', '"']) {
+        true => format!("\"{}\"", text.replace('"', "\"\"")),
+        false => text.into(),
+    };
+    out.line("step,step_name,rank,name,value");
+    for number in numbers {
+        let (step, step_name, name) = (number.step, text(&number.step_name), text(&number.name));
+        let rank = number.rank.map(|rank| rank.to_string()).unwrap_or_default();
+        out.line(format!(
+            "{step},{step_name},{rank},{name},{:?}",
+            number.value
+        ));
+    }
 }
 
 /// What the journal knows of each step, by its attempt and the cursor after it.

@@ -9,8 +9,12 @@ use rustix::event::{PollFd, PollFlags, poll};
 use serde::Serialize;
 
 use super::failure::Failure;
+use crate::operate::Series;
 pub(super) use crate::paths::quoted;
 use crate::{Error, Result};
+
+/// The most rows of logged numbers that are printed as text.
+pub(super) const NUMBER_ROWS: usize = 200;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Code {
@@ -204,6 +208,33 @@ pub(super) fn duration(seconds: f64) -> String {
         ..172_800.0 => format!("{} h {} min", whole / 3600, whole % 3600 / 60),
         _ => format!("{} days", whole / 86_400),
     }
+}
+
+/// A number to four digits.
+pub(super) fn figure(value: f64) -> String {
+    let rounded: f64 = format!("{value:.3e}").parse().unwrap_or(value);
+    match rounded.abs() {
+        _ if value.fract() == 0.0 && value.abs() < 1e9 => value.to_string(),
+        1e-4..1e4 => rounded.to_string(),
+        f64::INFINITY => format!("{value:.3e}"),
+        _ => format!("{rounded:e}"),
+    }
+}
+
+/// The number that stands out most, beside the usual one.
+pub(super) fn summary(series: &Series) -> String {
+    let oddest = series.thinned(1).into_iter().map(|point| {
+        let rank = point.rank.map(|rank| format!(", rank {rank}"));
+        let (value, name, step) = (figure(point.value), &point.step_name, point.step);
+        format!(
+            "{value} at {name} (step {step}{})",
+            rank.unwrap_or_default()
+        )
+    });
+    let median = series
+        .median
+        .map(|median| format!("median {}", figure(median)));
+    Vec::from_iter(oddest.chain(median)).join(", ")
 }
 
 /// A time in UTC.

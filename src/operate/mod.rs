@@ -37,13 +37,13 @@ mod verify;
 use std::path::Path;
 
 pub use copy::{Copied, CopyOptions};
-pub use diff::{Diff, diff};
+pub use diff::{Diff, NumberPair, diff, diff_artifacts};
 pub use export::{Export, ExportOptions, export};
 #[cfg(test)]
 pub(crate) use fork::fork_to;
 pub use fork::{Fork, ForkOptions, ForkPoint, fork};
 pub use gc::{Freed, Gc, KeptScratch, gc};
-pub use log::{Follower, Generation, Log, LoggedEvent, follow, log};
+pub use log::{Follower, Generation, Log, LoggedEvent, LoggedNumber, Series, follow, log};
 #[cfg(feature = "cli")]
 pub(crate) use ls::path_text;
 pub use ls::{ListOptions, ListedRoot, Listing, ls};
@@ -60,6 +60,8 @@ pub use stop::{stop, stop_within};
 pub use supervise::{Ran, RunOptions, report_failure, run};
 #[cfg(feature = "cli")]
 pub(crate) use supervisor_records::Restarter;
+#[cfg(feature = "cli")]
+pub(crate) use top::top_without_numbers;
 pub use top::{Top, top};
 pub use verify::{DamageFound, Verification, verify};
 

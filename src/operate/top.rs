@@ -4,7 +4,8 @@ use std::path::Path;
 
 use serde::Serialize;
 
-use super::log::{self, JOURNAL_BYTES, LoggedEvent};
+use super::log::numbers::Found;
+use super::log::{self, JOURNAL_BYTES, LoggedEvent, Series};
 use super::root_at;
 use super::status::{State, Status, pulse, status};
 use crate::Result;
@@ -28,17 +29,27 @@ pub struct Top {
     /// The last five minutes of usage, oldest first. The run gives them from a quarter of a
     /// second after the first call on.
     pub readings: Vec<Reading>,
+    /// What the finished steps logged, by name.
+    pub numbers: Vec<Series>,
 }
 
 /// Looks at a run, on this host or another, and makes it sample at its fastest for the next 5 s.
-/// That needs the right to write to the root. Of a group, all but the status is its first rank's.
+/// That needs the right to write to the root. Of a group, all but the status and the numbers is its
+/// first rank's.
 ///
 /// # Errors
 ///
 /// [`Corrupt`](crate::Error::Corrupt) if `CURRENT` is damaged, and
 /// [those of any root](crate::operate#errors).
 pub fn top(root: impl AsRef<Path>) -> Result<Top> {
-    let mut root = root_at(root.as_ref())?;
+    let top = top_without_numbers(root.as_ref())?;
+    let numbers = Series::all(&Found::in_root(&root_at(root.as_ref())?)?.numbers);
+    Ok(Top { numbers, ..top })
+}
+
+/// The rest takes the same short time, however long the run is.
+pub(crate) fn top_without_numbers(root: &Path) -> Result<Top> {
+    let mut root = root_at(root)?;
     let status = status(&root.path)?;
     if let Some((_, first)) = rank_roots(&root)?.into_iter().next() {
         root = first;
@@ -55,5 +66,6 @@ pub fn top(root: impl AsRef<Path>) -> Result<Top> {
         commits: commits.take(COMMITS).collect(),
         workers: pulse.workers,
         readings: pulse.readings,
+        numbers: Vec::new(),
     })
 }

@@ -9,6 +9,7 @@ mod common;
 mod export;
 mod following;
 mod listing;
+mod numbers;
 mod reading;
 mod rivals;
 mod roots;

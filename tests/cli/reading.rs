@@ -271,6 +271,18 @@ fn diff_lists_identity_state_and_artifacts_earliest_step_first() {
         [r#"artifacts["layer.7"]"#, r#"artifacts["layer.6"]"#]
     );
     assert_eq!(paths("state"), [r#"state["hidden"]"#]);
+    place
+        .run("diff root other --at 2")
+        .says(1, &["but not in their artifacts"]);
+    place
+        .run("diff root other --at 2 --artifacts")
+        .says(0, &["the same after 2 steps"]);
+    let results = place.json("diff root other --at 4 --artifacts");
+    assert_eq!(results["artifacts"], diff["artifacts"]);
+    assert_eq!(results["state"], serde_json::json!([]));
+    place
+        .run("diff root other --at 3 --artifacts")
+        .says(1, &["layer.7"]);
     // From digests alone: the artifacts are not even there.
     fs::remove_file(place.artifact("layer.9")).unwrap();
     assert_eq!(place.json("diff root other --at 4"), diff);

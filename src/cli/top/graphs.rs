@@ -11,7 +11,7 @@ use crate::usage::{GpuReading, Reading, size};
 
 const OURS: Color = Color::Cyan;
 const OTHERS: Color = Color::DarkGray;
-const EIGHTHS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+pub(super) const EIGHTHS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 /// The spans that a graph can show, in milliseconds. It takes the first that holds its readings.
 const SPANS: [u64; 4] = [30_000, 60_000, 120_000, 300_000];
 

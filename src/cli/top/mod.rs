@@ -1,11 +1,12 @@
 //! `stepkeep top`
 
 mod graphs;
+mod plots;
 mod screen;
 
 use std::io::{self, IsTerminal};
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use ratatui::buffer::Buffer;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
@@ -20,6 +21,8 @@ use crate::operate::{self, State, Top};
 use crate::{Error, Result, root_path};
 
 const REFRESH: Duration = Duration::from_millis(500);
+/// A million steps' numbers take seconds to read, so this many times as long passes before the next.
+const REST: u32 = 20;
 /// The size of the one frame that is printed where there is no terminal.
 const PAGE: Rect = Rect::new(0, 0, 100, 30);
 
@@ -67,6 +70,7 @@ fn show(root: &Path, path: &Path, mut top: Top) -> io::Result<()> {
     // Not SIGHUP: with the terminal gone, the wait for a key would never return.
     let mut signals = Signals::new([SIGINT, SIGTERM])?;
     let (mut terminal, mut trouble) = (ratatui::try_init()?, None);
+    let mut numbers_due = Instant::now();
     while signals.pending().next().is_none() {
         let footer = trouble
             .take()
@@ -80,7 +84,15 @@ fn show(root: &Path, path: &Path, mut top: Top) -> io::Result<()> {
         if event::poll(REFRESH)? && is_quit(&event::read()?) {
             break;
         }
-        match operate::top(path) {
+        let began = Instant::now();
+        let now = match began >= numbers_due {
+            true => operate::top(path).inspect(|_| numbers_due = began + REST * began.elapsed()),
+            false => operate::top_without_numbers(path).map(|now| Top {
+                numbers: std::mem::take(&mut top.numbers),
+                ..now
+            }),
+        };
+        match now {
             Ok(now) => top = now,
             Err(error) => trouble = Some(error.to_string()),
         }

@@ -1,4 +1,4 @@
-//! One frame: the progress, the graphs, and the tables of workers and commits.
+//! One frame: the progress, the logged numbers, the graphs, and the tables of workers and commits.
 
 use std::path::Path;
 
@@ -8,7 +8,7 @@ use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, LineGauge, Row, Table, Widget};
 
-use super::graphs;
+use super::{graphs, plots};
 use crate::cli::output::{duration, escaped, row, size};
 use crate::operate::{LoggedEvent, State, Top};
 use crate::workers::{Health, Report};
@@ -28,6 +28,7 @@ impl Widget for Screen<'_> {
             workers,
             commits,
             readings,
+            numbers,
             ..
         } = self.top;
         let [header, body, footer] = area.layout(&Layout::vertical([
@@ -39,6 +40,15 @@ impl Widget for Screen<'_> {
         escaped(&self.footer).dim().render(footer, buffer);
 
         let graphs = graphs::of(readings);
+        let share = if graphs.is_empty() { 70 } else { 45 };
+        let room = (u32::from(body.height) * share / 100) as u16;
+        let plotted = plots::height(numbers, area.width).min(room);
+        let [plotted, body] = body.layout(&Layout::vertical([
+            Constraint::Length(if plotted < 4 { 0 } else { plotted }),
+            Constraint::Fill(1),
+        ]));
+        plots::render(numbers, plotted, buffer);
+
         // A table takes three rows beside its own, and the graphs come first where room is short.
         let height = |rows: usize| {
             if rows == 0 {
@@ -270,6 +280,16 @@ mod tests {
             ..Reading::default()
         };
         top.readings = (0..=128).map(reading).collect();
+        let number = |(step, value): (usize, f64)| crate::operate::LoggedNumber {
+            step,
+            step_name: format!("layer\x1b{step}"),
+            rank: None,
+            name: ["loss", "error", "gain"][step % 3].into(),
+            value,
+        };
+        let values = [f64::MAX, 0.0, f64::NAN, f64::MIN, 0.0, -2.0, 1.0, 0.0];
+        let numbers = Vec::from_iter(values.into_iter().enumerate().map(number));
+        top.numbers = crate::operate::Series::all(&numbers);
         let draw = |width, height| {
             let mut page = Buffer::empty(Rect::new(0, 0, width, height));
             Screen {
@@ -280,7 +300,7 @@ mod tests {
             .render(page.area, &mut page);
             String::from_iter(page.content.iter().map(|cell| cell.symbol()))
         };
-        for width in [0, 1, 2, 7, 40, 80, 109, 110] {
+        for width in [0, 1, 2, 7, 40, 80, 109, 110, 130] {
             (0..26).for_each(|height| {
                 assert_eq!(
                     draw(width, height).chars().count(),
@@ -294,6 +314,7 @@ mod tests {
             "ours 60.0 GiB, all 80.0 GiB of 160.0 GiB",
             "GPU load: ours ?, all 50%",
             "a\\u{1b}[2Jb",
+            "gain: NaN at layer\\u{1b}2 (step 2), median -2",
         ];
         crate::test_support::assert_says(draw(160, 48), &parts);
     }

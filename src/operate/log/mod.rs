@@ -1,7 +1,9 @@
-//! A root's generations, and the events in its journal.
+//! A root's generations, the events in its journal, and the numbers that its steps logged.
 
 mod event;
 mod follow;
+pub(super) mod numbers;
+mod series;
 
 use std::path::Path;
 
@@ -11,6 +13,9 @@ pub use self::event::LoggedEvent;
 use self::event::merge;
 pub(super) use self::event::{JOURNAL_BYTES, events, parse};
 pub use self::follow::{Follower, follow};
+use self::numbers::Found;
+pub use self::numbers::LoggedNumber;
+pub use self::series::Series;
 use super::{group, read_manifests, root_at};
 use crate::store::{History, rank_roots};
 use crate::{Error, Result};
@@ -23,6 +28,8 @@ pub struct Log {
     pub generations: Vec<Generation>,
     /// Oldest first. The journal is bounded, so the oldest may be gone.
     pub events: Vec<LoggedEvent>,
+    /// What the finished steps logged, earliest step first.
+    pub numbers: Vec<LoggedNumber>,
 }
 
 /// A retained generation.
@@ -38,7 +45,7 @@ pub struct Generation {
 }
 
 /// Reads a root's generations and its journal. Of a group it gives the generations that all ranks
-/// hold, and the events of all by their time.
+/// hold, the events of all by their time, and the numbers of all.
 ///
 /// # Errors
 ///
@@ -46,10 +53,12 @@ pub struct Generation {
 pub fn log(root: impl AsRef<Path>) -> Result<Log> {
     let root = root_at(root.as_ref())?;
     let ranks = rank_roots(&root)?;
+    let numbers = Found::in_root(&root)?.warning_of_damage();
     let Some((_, first)) = ranks.first() else {
         return Ok(Log {
             generations: read_manifests(&root, generations)?,
             events: events(&root, u64::MAX)?,
+            numbers,
         });
     };
     let common = group::shared(&ranks)?.cursors;
@@ -60,6 +69,7 @@ pub fn log(root: impl AsRef<Path>) -> Result<Log> {
     Ok(Log {
         generations,
         events,
+        numbers,
     })
 }
 
