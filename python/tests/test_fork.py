@@ -13,6 +13,7 @@ from torch import nn
 from tracking import picture
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
+DIGEST = "71286b75f8472ef1bbbe6a36a1d5e5d62de06064143d7387aa9c63aaabbba6a2"
 LAYERS = [f"layers.{number}" for number in range(6)]
 
 
@@ -132,7 +133,7 @@ def test_replaced_artifact_is_refused_by_name_unless_its_bytes_are_retained(root
     notes(kept := tmp_path / "kept", replace, keep_every=2)
     stepkeep.fork(kept, new, at=3)
     assert stepkeep.load(new).artifacts["summary"].read() == b"\0"
-    with pytest.raises(stepkeep.Invalid, match='reused step changed .* artifact "summary"'):
+    with pytest.raises(stepkeep.Invalid, match=r'reused step changed .* artifact "summary"'):
         notes(new, lambda run, _: run.artifacts.update(summary=b"other"))
 
 
@@ -177,9 +178,8 @@ def test_adapter_replays(root, new):
 def test_damage_names_the_fork_that_saves_the_rest(lost, root, command):
     *parent, _ = job(root)
     listed = json.loads((root / "CURRENT").read_text())["stepkeep"]["generations"]
-    manifests = [
-        json.loads((root / "objects" / g["manifest"]["digest"]).read_text()) for g in listed
-    ]
+    paths = [root / "objects" / generation["manifest"]["digest"] for generation in listed]
+    manifests = [json.loads(path.read_text()) for path in paths]
     files, kept = {
         "artifact": ([digests(root)["module/layers.3"]], 3),
         "states": ({manifest["continuation"]["digest"] for manifest in manifests}, 6),
@@ -297,10 +297,7 @@ def test_released_root_is_forked_at_a_retained_step(root, new):
 
 
 def test_third_format(root, command):
-    assert (
-        stepkeep.fingerprint(FIXTURES / "v3-fork")
-        == "71286b75f8472ef1bbbe6a36a1d5e5d62de06064143d7387aa9c63aaabbba6a2"
-    ), "never regenerate a fixture"
+    assert stepkeep.fingerprint(FIXTURES / "v3-fork") == DIGEST, "never regenerate a fixture"
     shutil.copytree(FIXTURES / "v3-fork", root)
     assert [each["settings"] for each in command("show", root)["history"]] == [{"scale": "1"}]
     assert scaled(root, 2) == ([2, 3, 4], 0 + 1 + 2 + 6 + 8)

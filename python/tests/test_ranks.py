@@ -15,13 +15,13 @@ import stepkeep
 JOB = Path(__file__).with_name("ranks_job.py")
 
 
-def launch(root, steps, ranks, before=(), job=JOB, **options):
+def launch(root, steps, ranks, before=(), **options):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
     return subprocess.Popen(
-        [*before, *torchrun, job, root, str(steps), json.dumps(options)],
+        [*before, *torchrun, JOB, root, str(steps), json.dumps(options)],
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"},
         stdout=subprocess.PIPE,
         text=True,

@@ -1,32 +1,54 @@
-"""A job goes on with another number of ranks, under torchrun with gloo."""
+"""A job goes on with another number of ranks, with gloo."""
 
-import functools
+import json
+import re
 import shutil
-from pathlib import Path
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import reshard_job
 import stepkeep
-from test_ranks import said, torchrun
+from plugin_jobs import KILLED, Attempts
+from reshard_job import STEPS
 
-STEPS = 6
+attempts = Attempts("reshard_job")
 # Each digit is one batch, so this says that each was counted once, and doubled once a step.
 TOTALS = [1_111_111 * 2**step for step in range(STEPS)]
-attempt = functools.partial(torchrun, steps=STEPS, job=Path(__file__).with_name("reshard_job.py"))
+
+
+def attempt(root, size, kill=None, **keywords):
+    """Kills the last rank at a point. Returns what the ranks printed."""
+    meeting = root.with_name(uuid.uuid4().hex)
+
+    def rank(number):
+        own = keywords | {"kill": kill if number == size - 1 else None}
+        return attempts.run(reshard_job.attempt, root, number, size, meeting, **own)
+
+    with ThreadPoolExecutor(size) as pool:
+        ended = list(pool.map(rank, range(size)))
+    assert (ended[-1].code == KILLED) == bool(kill), ended
+    return "".join(each.output for each in ended)
+
+
+def said(output, key):
+    lines = map(json.loads, re.findall("^said (.*)", output, re.MULTILINE))
+    return [line[key] for line in lines if key in line]
 
 
 def test_job_goes_from_four_ranks_to_two_and_to_three_with_kills(root, command):
-    assert not attempt(root, ranks=4, kill=2)[0]
-    assert not attempt(root, ranks=2, kill="reshard")[0]
-    assert said(attempt(root, ranks=2, kill=4)[1], "resumed") == [2] * 2
+    attempt(root, 4, "step-2")
+    attempt(root, 2, "reshard")
+    assert said(attempt(root, 2, "step-2"), "resumed") == [2] * 2
+    assert said(attempt(root, 4, "step-2", reshard=None), "resumed") == [2] * 4
+    assert said(attempt(root, 2, "step-4"), "resumed") == [2] * 2
     status = command("status", root)
     assert (status["cursor"], status["world_size"], len(status["ranks"])) == (4, 2, 2)
-    _, lines = attempt(root, ranks=3)
-    assert (said(lines, "resumed"), said(lines, "totals")) == ([4] * 3, [TOTALS] * 3)
-    assert (command("status", root)["state"], command("verify", root)["ranks"]) == (
-        "finished",
-        [0, 1, 2],
-    )
+    output = attempt(root, 3)
+    assert (said(output, "resumed"), said(output, "totals")) == ([4] * 3, [TOTALS] * 3)
+    assert command("status", root)["state"] == "finished"
+    assert command("verify", root)["ranks"] == [0, 1, 2]
     for rank in range(3):
         artifacts = stepkeep.load(root / f"rank-{rank}").artifacts
         assert [int(artifacts[f"total/{step}"].read()) for step in range(STEPS)] == TOTALS
@@ -35,38 +57,36 @@ def test_job_goes_from_four_ranks_to_two_and_to_three_with_kills(root, command):
     assert sizes == [(1, "4"), (3, "2"), (5, "3")]
 
 
-@pytest.mark.matrix
 def test_error_stays_without_reshard_or_without_an_old_rank(root):
-    attempt(root, ranks=3, kill=2)
-    errors = said(attempt(root, ranks=2, reshard=False)[1], "error")
+    error = "world_size: checkpoint has 3, this run has 2"
+    attempt(root, 3, "step-2")
+    assert attempt(root, 2, reshard=None).count(error) == 2
     shutil.rmtree(root / "rank-2")
-    errors += said(attempt(root, ranks=2)[1], "error")
-    assert len(errors) == 4
-    assert all("world_size: checkpoint has 3, this run has 2" in error for error in errors)
+    assert attempt(root, 2).count(error) == 2
 
 
-@pytest.mark.matrix
 def test_group_is_forked_and_replayed_by_another_number_of_ranks(root, tmp_path):
-    attempt(root, ranks=2)
+    attempt(root, 2)
     assert stepkeep.fork(root, tmp_path / "fork", at=3).replay
-    assert said(attempt(tmp_path / "fork", ranks=3, kill=2)[1], "resumed") == [0] * 3
-    _, lines = attempt(tmp_path / "fork", ranks=1)
-    assert (said(lines, "resumed"), said(lines, "totals")) == ([2], [TOTALS])
+    assert said(attempt(tmp_path / "fork", 3, "step-2"), "resumed") == [0] * 3
+    output = attempt(tmp_path / "fork", 1)
+    assert (said(output, "resumed"), said(output, "totals")) == ([2], [TOTALS])
 
 
-@pytest.mark.matrix
 def test_mirror_follows_a_reshard(root, tmp_path, command):
-    run = {"mirror": str(tmp_path / "mirror"), "keep_every": 1}
-    for ranks, kill in [(3, 2), (2, 4)]:
-        attempt(root, ranks=ranks, kill=kill, run=run)
-        command("push", root, run["mirror"], "--yes")
+    keywords = {"mirror": tmp_path / "mirror", "keep_every": 1}
+    attempt(root, 3, "step-2", **keywords)
+    command("push", root, keywords["mirror"])
+    # The mirror is left with what three ranks made.
+    attempt(root, 2, "step-4", keep_every=1)
+    assert said(attempt(root, 2, "step-5", **keywords), "resumed") == [4] * 2
     shutil.rmtree(root)
-    assert "stepkeep pull" in said(attempt(root, ranks=4, run=run)[1], "error")[0]
-    command("pull", root, run["mirror"])
-    assert said(attempt(root, ranks=4, run=run)[1], "totals") == [TOTALS] * 4
+    assert "stepkeep pull" in attempt(root, 4, **keywords)
+    command("pull", root, keywords["mirror"])
+    assert said(attempt(root, 4, **keywords), "totals") == [TOTALS] * 4
     shutil.rmtree(root)
-    _, lines = attempt(root, ranks=4, run=run)
-    assert (said(lines, "resumed"), said(lines, "totals")) == ([STEPS] * 4, [TOTALS] * 4)
+    output = attempt(root, 4, **keywords)
+    assert (said(output, "resumed"), said(output, "totals")) == ([STEPS] * 4, [TOTALS] * 4)
 
 
 def old_ranks(*states, artifacts=None):

@@ -7,7 +7,8 @@ use std::sync::LazyLock;
 use serde_json::{Value as Json, json};
 
 use super::subject::{DONE, ROOT, STEPS, run_to, start};
-use crate::store::{Magic, ObjectRef, object_name};
+use crate::operate::{ForkOptions, ForkPoint, fork_to};
+use crate::store::{Magic, ObjectRef, Root, object_name};
 use crate::sys::sim::{Locks, Machine};
 use crate::{Digest, wire};
 
@@ -21,13 +22,6 @@ fn path(name: &str) -> PathBuf {
     Path::new(ROOT).join(name)
 }
 
-fn reference(bytes: &[u8]) -> ObjectRef {
-    ObjectRef {
-        digest: Digest::of(bytes),
-        len: bytes.len() as u64,
-    }
-}
-
 /// The `CURRENT`, or the mirror's `HEAD`, that has this body.
 pub(super) fn seal(body: &[u8]) -> Vec<u8> {
     let end = format!(r#","blake3":"{}"}}"#, Digest::of(body));
@@ -37,7 +31,7 @@ pub(super) fn seal(body: &[u8]) -> Vec<u8> {
 /// A real part is too large to fuzz with, and the reader takes one of any size.
 pub(super) fn continuation_with_part() -> Vec<u8> {
     let mut object = Magic::CONTINUATION.header();
-    wire::encode(&vec![reference(PART)], &mut object).unwrap();
+    wire::encode(&vec![ObjectRef::of(PART)], &mut object).unwrap();
     // One node: a byte string that is part 0.
     object.extend([1, 6, 1, 0]);
     object
@@ -120,11 +114,29 @@ impl Forged {
         self.attempt(Some(allowed))
     }
 
-    fn attempt(self, allowed: Option<&str>) -> bool {
+    /// Whether the root can be forked at its newest cursor. No fork, at any cursor, may change it.
+    pub(super) fn forks(self) -> bool {
+        let machine = self.machine();
+        let root = |path: &str| Root::new(path.as_ref(), machine.process().env()).unwrap();
+        let fork = |at: usize| {
+            let (point, options) = (ForkPoint::Cursor(at), ForkOptions::default().replay(true));
+            fork_to(&root(ROOT), &root(&format!("/{at}")), &point, &options).is_ok()
+        };
+        let made: Vec<_> = (0..=STEPS).map(fork).collect();
+        assert!(machine.stored(ROOT) == self.0);
+        made[DONE]
+    }
+
+    fn machine(&self) -> Machine {
         let machine = Machine::new(Locks::Unsupported);
         for (path, bytes) in &self.0 {
             machine.put_file(path, bytes);
         }
+        machine
+    }
+
+    fn attempt(self, allowed: Option<&str>) -> bool {
+        let machine = self.machine();
         let before = machine.stored(ROOT);
         match start(&machine, allowed) {
             Err(error) => {
@@ -155,7 +167,7 @@ impl Forged {
     }
 
     fn add(&mut self, bytes: &[u8]) -> Json {
-        let object = reference(bytes);
+        let object = ObjectRef::of(bytes);
         (self.0).insert(path(&object_name(object.digest)), bytes.into());
         json!(object)
     }

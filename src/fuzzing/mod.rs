@@ -12,6 +12,7 @@ use std::str::FromStr;
 
 use self::forge::{Forged, PART};
 use self::mirror::ForgedMirror;
+use crate::checkpoint::step_log;
 use crate::devices::DeviceCheck;
 use crate::state::{DType, Device, codec};
 use crate::store::parsers::{Record, apply_index, decode_parts};
@@ -110,6 +111,28 @@ pub const CONTINUATION: Target = Target {
     },
 };
 
+/// What a fork reads: one more object of the log after `L`, or the newest manifest with its gaps.
+pub const FORK: Target = Target {
+    seeds: || {
+        let root = Forged::valid();
+        let log = [b"L", &root.named("log")[0][..]].concat();
+        vec![log, [b"M", root.manifest()].concat()]
+    },
+    feed: |input| {
+        let (parsed, root) = match input {
+            [b'L', log @ ..] => {
+                let parsed = step_log::decode(log, &mut Default::default());
+                (parsed.is_ok(), Forged::valid().naming("log", log))
+            }
+            [_, manifest @ ..] | manifest => {
+                let parsed = Manifest::decode(manifest);
+                (parsed.is_ok(), Forged::valid().with_manifest(manifest))
+            }
+        };
+        worth_a_run(parsed, input) && root.forks() && parsed
+    },
+};
+
 /// A mirror's `HEAD`, as a whole file after `F`, or as a body that gets its checksum.
 pub const MIRROR_HEAD: Target = Target {
     seeds: || {
@@ -192,7 +215,10 @@ fn round_trips<T: FromStr<Err: Debug> + Display + PartialEq + Debug>(text: &str)
 fn seeds_are_accepted_and_their_mutants_break_no_promise() {
     let mut rng = fastrand::Rng::with_seed(1);
     let of_a_root = [CURRENT, LEASE, MANIFEST, INDEX, CONTINUATION, OPTIONS];
-    for target in of_a_root.into_iter().chain([MIRROR_HEAD, MIRROR_TABLE]) {
+    for target in of_a_root
+        .into_iter()
+        .chain([FORK, MIRROR_HEAD, MIRROR_TABLE])
+    {
         let mut refused = 0;
         for seed in (target.seeds)() {
             assert!(target.run(&seed), "{}", seed.escape_ascii());

@@ -17,6 +17,7 @@ pub(super) struct Subject {
     state: Value,
     done: usize,
     carried: Artifacts,
+    handle: CheckpointHandle,
 }
 
 impl Adapter for Subject {
@@ -27,6 +28,7 @@ impl Adapter for Subject {
     }
 
     fn capture(&mut self) -> Result<Capture<Value>> {
+        self.handle.log("done", self.done as f64)?;
         let mut capture = Capture::new(self.state.clone());
         let count = if self.done == 1 { 7 } else { 2 };
         for name in 0..count {
@@ -70,13 +72,14 @@ pub(super) fn config() -> Config {
 }
 
 fn open(machine: &Machine, config: Config) -> Result<(Subject, Looper<'static, Subject>)> {
+    let checkpoint = Checkpoint::open_in(config.watch(false), machine.process().env())?;
     let subject = Subject {
         bits: 4,
         state: every_kind(),
         done: 0,
         carried: Artifacts::default(),
+        handle: checkpoint.handle(),
     };
-    let checkpoint = Checkpoint::open_in(config.watch(false), machine.process().env())?;
     let looper = Looper::new(Plan::numbered("layer", STEPS)?).with(checkpoint);
     Ok((subject, looper))
 }

@@ -39,7 +39,7 @@ use std::path::Path;
 pub use copy::{Copied, CopyOptions};
 pub use diff::{Diff, NumberPair, diff, diff_artifacts};
 pub use export::{Export, ExportOptions, export};
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) use fork::fork_to;
 pub use fork::{Fork, ForkOptions, ForkPoint, fork};
 pub use gc::{Freed, Gc, KeptScratch, gc};

@@ -89,10 +89,9 @@ def split_batches(
         for number, snapshot in enumerate(old):
             for key, (first, end) in ranges.items():
                 before = sum(lengths[key][:number])
-                if cut := range(lengths[key][number])[
-                    max(first - before, 0) : max(end - before, 0)
-                ]:
-                    state[key] += snapshot.state[key][cut.start : cut.stop]
+                start, stop = max(first - before, 0), min(end - before, lengths[key][number])
+                if start < stop:
+                    state[key] += snapshot.state[key][start:stop]
         return state, artifacts
 
     return reshard

@@ -359,7 +359,7 @@ class Run:
 
     @property
     def reused(self) -> int:
-        """How many steps a fork took over, if this attempt has any of them to replay, and else 0."""
+        """How many steps a fork took over, if this attempt has any to replay, and else 0."""
         return self._job.reused
 
     @property

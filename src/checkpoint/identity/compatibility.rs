@@ -6,7 +6,7 @@ use super::differences::Comparison;
 use super::job::{Job, Notes, RESERVED};
 use super::{differences, job};
 use crate::checkpoint::config::Config;
-use crate::checkpoint::ranks::layouts::Layouts;
+use crate::checkpoint::ranks::layouts::{Layouts, RESHARD_HINT, WORLD_SIZE};
 use crate::devices::{self, Placement};
 use crate::store::{Manifest, Root};
 use crate::{Difference, Error, Result};
@@ -52,7 +52,7 @@ impl Compatibility<'_> {
     /// Whether this is a generation of another number of ranks, from which the job has moved on
     /// or is about to.
     pub(crate) fn is_other_layout(&self, place: &Path, manifest: &Manifest) -> bool {
-        let own = self.job.identity.get(&format!("{RESERVED}.world_size"));
+        let own = self.job.identity.get(WORLD_SIZE);
         let stored = Notes::of(manifest).and_then(|notes| notes.world_size);
         let is_left = |newest| place == &*self.root.path || manifest.cursor <= newest;
         stored.is_some_and(|size| own != Some(&size.into()))
@@ -174,13 +174,9 @@ impl Compatibility<'_> {
         };
         let own = self.own.as_ref().filter(|_| kind == "mirror");
         let lineage = own.and_then(|own| notes.other_lineage(own));
-        let resizes = |d: &Difference| d.path() == format!("{RESERVED}.world_size");
         let hint = match () {
             () if lineage.is_some() => "; a fork needs a mirror of its own",
-            () if found.refused.iter().any(resizes) => {
-                "; to go on with another number of ranks, give the run `reshard`, and have the \
-                 roots of all the old ranks in its folder, as `stepkeep pull` leaves them"
-            }
+            () if found.refused.iter().any(|d| d.path() == WORLD_SIZE) => RESHARD_HINT,
             () if found.refused.iter_mut().any(is_ours) => "",
             () if plan.is_empty() => {
                 "; a change that cannot alter the result can be allowed by its path"

@@ -10,7 +10,12 @@ use serde::{Deserialize, Serialize};
 use super::collective::Collective;
 use crate::checkpoint::identity::job::Notes;
 use crate::store::{History, LeasedRoot, Root, rank_roots};
-use crate::{Error, Result};
+use crate::{Difference, Error, Result};
+
+/// The path of the identity that has the number of ranks.
+pub(crate) const WORLD_SIZE: &str = "stepkeep_group.world_size";
+pub(crate) const RESHARD_HINT: &str = "; to go on with another number of ranks, give the run \
+    `reshard`, and have the roots of all the old ranks in its folder, as `stepkeep pull` leaves them";
 
 /// What the ranks' parts of one commit have in common.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -107,8 +112,18 @@ impl Layouts {
         // The ranks that are not here may well hold it.
         let is_elsewhere = newer().any(|(c, agreed)| !is_here(c) && agreed >= Some(c.cursor));
         let reshards = is_other(best) && mirrored <= Some(best.cursor);
-        if is_elsewhere || (reshards && !may_reshard) {
+        if is_elsewhere {
             return Ok(Self::default());
+        }
+        if reshards && !may_reshard {
+            // Every rank comes to this same error.
+            collective.end();
+            let [stored, own] = [best.world_size, Some(size)].map(|n| Some(n?.to_string()));
+            let folder = leased.root.path.parent().unwrap_or(&leased.root.path);
+            return Err(Error::Mismatch {
+                differences: vec![Difference::new(WORLD_SIZE, stored, own)],
+                advice: format!("resume {} as it was{RESHARD_HINT}", folder.display()),
+            });
         }
         let others = commits(&ranks).filter(|(c, _)| is_other(c) && !whole.contains(c));
         let incomplete = others.map(|(commit, _)| (commit.cursor, commit.attempt.clone()));

@@ -164,7 +164,7 @@ fn no_flipped_bit_of_current_passes_or_reads_as_a_newer_format() {
 #[test]
 fn newer_format_has_its_own_error() {
     let machine = machine_at(1);
-    let body = r#"{"version":3,"shape":"unknown"}"#;
+    let body = r#"{"version":4,"shape":"unknown"}"#;
     let current = format!(
         r#"{{"stepkeep":{body},"blake3":"{}"}}"#,
         Digest::of(body.as_bytes())
@@ -175,8 +175,8 @@ fn newer_format_has_its_own_error() {
         matches!(
             error,
             Error::NewerFormat {
-                found: 3,
-                supported: 2,
+                found: 4,
+                supported: 3,
                 ..
             }
         ),

@@ -72,10 +72,10 @@ fn manifest_has_its_golden_bytes() {
         golden
     );
     assert_eq!(Manifest::decode(golden.as_bytes()), Ok(manifest));
-    let newer = golden.replace("\"version\":1", "\"version\":3");
+    let newer = golden.replace("\"version\":1", "\"version\":4");
     assert_eq!(
         Manifest::decode(newer.as_bytes()),
-        Err(Unreadable::Newer(3))
+        Err(Unreadable::Newer(4))
     );
 }
 

@@ -52,6 +52,6 @@ fn version_2_is_written_once_a_capture_asks_and_follows_every_copy() {
 #[test]
 fn unknown_version_is_never_written() {
     let mut attempt = Attempt::start(&machine().process(), config(), 9);
-    attempt.toy.format = 3;
-    assert_says(attempt.step().unwrap_err(), &["no format version 3"]);
+    attempt.toy.format = 4;
+    assert_says(attempt.step().unwrap_err(), &["no format version 4"]);
 }

@@ -1,0 +1,3 @@
+#![no_main]
+
+stepkeep_fuzz::target!(FORK);
