@@ -128,7 +128,7 @@ class Decoder:
             if number not in self._generators:
                 fields = self.decode(fields, where)
                 if name == "torch.Generator" and self._device_for is not None:
-                    fields = generators.moved(*fields, self._device_for(fields[0]))
+                    fields = generators.moved(fields[0], fields[1], self._device_for(fields[0]))
                 self._generators[number] = generators.DECODERS[name](fields)
             return self._generators[number]
         if self._other is not None and name.startswith("stepkeep."):
