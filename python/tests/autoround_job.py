@@ -136,7 +136,7 @@ def quantize(case, source, out, *, rows_seed=0, edit=None, **changes):
 
 @functools.cache
 def prepare():
-    """Adds the points `batch`, `layer`, `pack`, `shard` and `save`."""
+    """Adds the points `batch`, `layer`, `restore`, `pack`, `shard` and `save`."""
 
     def reach_on_return(owner, name, point):
         original = getattr(owner, name)
@@ -152,6 +152,9 @@ def prepare():
     # The layer's weights are changed, and it is not yet committed.
     reach_on_return(AlgorithmComposer, "compress_block", "layer")
     reach_on_return(AlgorithmComposer, "compress_layer_outside_block", "layer")
+    reach_on_return(
+        importlib.import_module("stepkeep.autoround._tuned").Modules, "restore", "restore"
+    )
     reach_on_call(utils.IndexSampler, "next_batch", "batch")
     reach_on_call(utils, "immediate_pack", "pack")
     reach_on_return(ShardWriter, "_flush_shard", "shard")

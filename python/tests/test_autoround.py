@@ -3,10 +3,12 @@
 import functools
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import PurePath
 
 import autoround_job as job
@@ -20,7 +22,7 @@ from auto_round.compressors.diffusion_mixin import DiffusionMixin
 from auto_round.compressors.orchestrator import CompressionOrchestrator
 from plugin_jobs import KILLED, Attempts, differing_tensors, run_top_in_a_layer, texts, tiny_model
 from real_model import MODEL
-from stepkeep.autoround import _codes
+from stepkeep.autoround import _codes, _tuned
 
 attempts = Attempts("autoround_job")
 
@@ -180,6 +182,87 @@ def test_draws_and_activations_change_the_model(change, straight):
     assert "model.layers.2.mlp.up_proj.qweight" in differing
 
 
+@pytest.fixture
+def fork(root):
+    """Replaces the root with a fork of it that has no state."""
+
+    def replace(at, **keywords):
+        parent = root.rename(root.with_name(f"parent-{len(list(root.parent.iterdir()))}"))
+        stepkeep.fork(parent, root, at=at, replay=True, **keywords)
+
+    return replace
+
+
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(c, marks=[] if c == "auto_round" else pytest.mark.matrix) for c in job.CASES],
+)
+def test_fork_replays_through_a_kill_to_its_parents_files(case, attempt, fork, root, out, tmp_path):
+    attempt(case, 0)
+    out.rename(tmp_path / "first")
+    fork(at=2)
+    assert "layer" not in attempt(case, KILLED, kill="restore:2").reached or case == "awq"
+    assert stepkeep.load(root).cursor == 1
+    left = len(stepkeep.load(root).steps) - 2
+    # AWQ smooths a reused block again.
+    assert attempt(case, 0).reached.count("layer") == left + (case == "awq")
+    assert_same_files(out, tmp_path / "first")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("at", [3, 4])
+def test_fork_after_the_blocks_ends_as_its_parent(at, attempt, fork, out, tmp_path):
+    attempt("lm-head", 0)
+    out.rename(tmp_path / "first")
+    fork(at=at)
+    assert attempt("lm-head", 0).reached.count("layer") == 4 - at
+    assert_same_files(out, tmp_path / "first")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(
+    ("changes", "path"),
+    [
+        ({"iters": 6, "lr": 0.1}, "algorithms"),
+        ({"layer_config": {"model.layers.2.mlp.up_proj": {"bits": 8}}}, "layer_config"),
+    ],
+)
+def test_fork_with_other_settings_keeps_the_earlier_blocks(
+    changes, path, attempt, fork, straight, out
+):
+    attempt("auto_round", 0)
+    fork(at=2, allow_changes=[path])
+    assert attempt("auto_round", 0, **changes).reached.count("layer") == 1
+    changed = differing_tensors(out, straight("auto_round"))
+    assert {name.split(".")[2] for name in changed} == {"2"}
+
+
+@pytest.mark.matrix
+def test_kept_block_cannot_get_another_scheme(attempt, fork):
+    attempt("auto_round", KILLED, kill="layer:3")
+    fork(at=1, allow_changes=["layer_config"])
+    ended = attempt("auto_round", 1, layer_config={"model.layers.0.mlp.up_proj": {"bits": 8}})
+    assert "another scheme: model.layers.0.mlp.up_proj.bits" in ended.output
+
+
+def forget_generators(compressor):
+    artifacts = type(stepkeep.Run("unused").artifacts)
+    keep = artifacts.__setitem__
+    artifacts.__setitem__ = lambda to, name, it: "generators/" in name or keep(to, name, it)
+
+
+def allow_warnings(compressor):
+    warnings.resetwarnings()
+
+
+@pytest.mark.matrix
+def test_fork_of_a_root_without_generators_warns(attempt, fork):
+    attempt("auto_round", 0, edit=forget_generators)
+    fork(at=2)
+    ended = attempt("auto_round", 0, edit=allow_warnings)
+    assert ended.reached.count("layer") == 1 and "draw other batches" in ended.output
+
+
 def in_pairs(compressor):
     compressor.nblocks = 2
 
@@ -190,6 +273,32 @@ def test_blocks_that_are_tuned_in_pairs(attempt, straight, root, out):
     assert stepkeep.load(root).steps[0].name == "model.layers.0+model.layers.1"
     assert attempt("two-groups", 0, edit=in_pairs).reached.count("layer") == 1
     assert_same_files(out, straight("two-groups", edit=in_pairs))
+
+
+@pytest.mark.matrix
+def test_blocks_that_were_tuned_in_pairs_are_replayed(attempt, fork, straight, out):
+    attempt("auto_round", KILLED, kill="layer:2", edit=in_pairs)
+    fork(at=1)
+    assert attempt("auto_round", 0, edit=in_pairs).reached.count("layer") == 1
+    assert_same_files(out, straight("auto_round", edit=in_pairs))
+
+
+def as_if_on_a_gpu(compressor):
+    describe = _tuned.Modules.describe
+
+    def relabelled(modules):
+        description, *rest = describe(modules)
+        return description.replace(b'"cpu"', b'"cuda:9"'), *rest
+
+    _tuned.Modules.describe = relabelled
+
+
+@pytest.mark.matrix
+def test_steps_of_a_gpu_are_restored_on_the_cpu_under_any(attempt, straight, out):
+    attempt("int8", KILLED, kill="layer:3", edit=as_if_on_a_gpu)
+    assert "layer" not in attempt("int8", 1).reached
+    attempt("int8", 0, install={"device_check": "any"})
+    assert_same_files(out, straight("int8"))
 
 
 @pytest.mark.matrix
@@ -281,10 +390,20 @@ def test_top_names_the_layer_and_the_phase(attempt, command, root, tmp_path):
     assert command("status", root)["state"] == "interrupted"
 
 
-def test_tuned_layer_outside_the_blocks_is_a_step(attempt, root):
-    attempt("lm-head", KILLED, kill="layer:4")
+def test_tuned_layer_outside_the_blocks_is_a_step_and_each_step_logs_its_loss(
+    attempt, command, root
+):
+    reported = re.findall(
+        r"loss iter 0: (\S+) -> iter 3: ([\d.e+-]+)", attempt("lm-head", 0).output
+    )
     names = [step.name for step in stepkeep.load(root).steps]
     assert names == ["model.layers.0", "model.layers.1", "model.layers.2", "lm_head"]
+    numbers = command("log", root)["numbers"]
+    for name, column in (("initial_loss", 0), ("loss", 1)):
+        logged = {row["step_name"]: row["value"] for row in numbers if row["name"] == name}
+        assert logged == {
+            step: float(row[column]) for step, row in zip(names, reported, strict=True)
+        }
 
 
 def halve(name, compressor):

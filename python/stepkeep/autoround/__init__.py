@@ -6,6 +6,7 @@
 A step tunes one *block*, which is usually a decoder layer, or one layer outside the blocks, such as
 `lm_head`. A resume goes through auto-round's whole loop again, with each finished step's saved
 result in place of its tuning. So auto-round itself packs and writes every layer, in any format.
+A fork with no state also runs those blocks forward, to make their outputs again.
 This package uses only stepkeep's public API.
 """
 
@@ -31,7 +32,8 @@ def install(
     Args:
         root: The checkpoint's folder. A script's later jobs use `root/job-2` and so on.
         allow_unknown: Tries a version, algorithm or option whose state stepkeep does not know.
-        run_keywords: Those of `stepkeep.Run`, except `steps`, `adapter` and `rng`.
+        run_keywords: Those of `stepkeep.Run`, except those that the plug-in sets: `steps`,
+            `adapter`, `rng`, `replay`, `reshard` and `per_rank`.
 
     Raises:
         stepkeep.Error: auto-round is missing, or is a version that stepkeep cannot work with.

@@ -6,15 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 from unittest import mock
 
 import stepkeep
 
 from .._plugin import Jobs, data_digest
+from . import _replay
 from ._identity import identity_of, unknown
+from ._losses import reported_losses
 from ._seams import HOST
 from ._tuned import Modules
+
+_Forward: TypeAlias = Callable[[Modules, Callable[[], None]], Any]
+"""Makes a reused block's outputs. It gets the block's modules, and the call that restores them."""
 
 
 def run_job(host: SimpleNamespace, jobs: Jobs, compressor: Any) -> Any:
@@ -29,7 +34,8 @@ def run_job(host: SimpleNamespace, jobs: Jobs, compressor: Any) -> Any:
     if not (blocks := [block for group in groups for block in group]):
         return host.quantize(compressor)
     # auto-round makes new outputs for each block, and never writes into the last ones.
-    with jobs.run(None, identity_of(host, compressor, blocks), snapshot="borrow") as run:
+    identity = identity_of(host, compressor, blocks)
+    with jobs.run(None, identity, snapshot="borrow", replay=True) as run:
         job = _Job(host, jobs, run, compressor, groups)
         with job.in_place():
             result = host.quantize(compressor)
@@ -136,7 +142,12 @@ class _Job:
         """Returns the next block's inputs: from the quantized model, and from the original one."""
         names = block_ctx.block_names
         tune = partial(original, block, fp_inputs, input_others, block_ctx, **keywords)
-        outputs = self._step(names, tune, feeds_next=names[-1] not in self._last_blocks)
+        forward = None
+        if fp_inputs is not None and names[-1] not in self._last_blocks:
+            composer = self._compressor.alg_composer
+            inputs = fp_inputs, keywords.get("q_inputs"), input_others
+            forward = partial(_replay.block_outputs, composer, block, inputs, tune)
+        outputs = self._step(names, tune, forward)
         # If the next block is finished too, auto-round looks only at the size of its inputs.
         return outputs or (None, copy.copy(fp_inputs))
 
@@ -147,10 +158,13 @@ class _Job:
         if fp_inputs is None:
             tune()
         else:
-            self._step([layer.global_name], tune, feeds_next=False)
+            self._step([layer.global_name], tune, None)
 
-    def _step(self, names: list[str], tune: Callable[[], Any], *, feeds_next: bool) -> Any:
-        """Tunes and commits, or restores. Returns what `tune` did, if that is still needed."""
+    def _step(self, names: list[str], tune: Callable[[], Any], forward: _Forward | None) -> Any:
+        """Tunes or replays, and commits; or restores. Returns what `tune` did, if that is needed.
+
+        Only a step whose outputs feed the next one has a `forward`.
+        """
         if not self._has_started:
             self._start(None)
         run, position = self._run, self._position
@@ -158,20 +172,37 @@ class _Job:
             raise HOST.refusal(f"it tunes {names} out of turn")
         self._position += 1
         description, tensors = f"changes/{position}", f"layers/{'+'.join(names)}"
-        is_finished = position < run.cursor
-        run.tick("restoring" if is_finished else "calibrating")
+        generators, torch = f"generators/{position}", self._host.torch
+        is_finished, is_reused = position < run.cursor, position < run.reused
+        run.tick("restoring" if is_finished else "replaying" if is_reused else "calibrating")
         modules = Modules(self._host, self._compressor.model, names)
+
+        def restore() -> None:
+            modules.restore(run.artifacts[description], run.artifacts[tensors], run.device_for)
+
         if is_finished:
-            modules.restore(run.artifacts[description], run.artifacts[tensors])
+            restore()
             if self._position < run.cursor:
                 return None
             # The generators are as this step left them, since packing may draw too.
             run.start()
             return run.state["outputs"]
-        outputs = tune()
-        run.artifacts[description], run.artifacts[tensors], unsaved = modules.describe()
-        self._jobs.refuse_unknown(f"{name}, which tuning changed" for name in unsaved[:3])
-        run.state["outputs"] = outputs if feeds_next else None
+        if is_reused:
+            outputs = None
+            if forward is None:
+                restore()
+            else:
+                with torch.no_grad():
+                    outputs = forward(modules, restore)
+            _replay.restore_generators(torch, run.artifacts.get(generators))
+        else:
+            with reported_losses(self._host.logger) as losses:
+                outputs = tune()
+            run.log(**losses)
+            run.artifacts[description], run.artifacts[tensors], unsaved = modules.describe()
+            self._jobs.refuse_unknown(f"{name}, which tuning changed" for name in unsaved[:3])
+            run.artifacts[generators] = _replay.generators(torch)
+        run.state["outputs"] = outputs if forward else None
         run.boundary(position)
         run.tick("packing")
         return outputs

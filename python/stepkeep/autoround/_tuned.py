@@ -4,8 +4,10 @@ Tuning rounds the weights in place and leaves scales and zero points as attribut
 activations are quantized also gets a wrapper. A *slot* is a parameter, a buffer or an attribute.
 """
 
+import dataclasses
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +18,9 @@ from . import _codes
 
 _PLAIN = (type(None), bool, int, float, str)
 _ABSENT = object()
+_OTHER_WEIGHTS = "from other weights", "load and change the model as the first attempt did"
+# A finished layer would be packed by a scheme that it was not rounded to.
+_OTHER_SCHEME = "with another scheme", "change only later layers, or fork before this one"
 
 
 class Modules:
@@ -33,6 +38,13 @@ class Modules:
             for name, module in self._modules.items()
             for slot in (*module._parameters, *module._buffers)
             if _kind(module, slot) != "temporary buffer"
+        }
+        fields = [field.name for field in dataclasses.fields(host.QuantizationScheme)]
+        self._schemes = {
+            f"{name}.{field}": str(marks[field])
+            for name, marks in self._marks.items()
+            for field in fields
+            if type(marks.get(field, _ABSENT)) in _PLAIN
         }
 
     def describe(self) -> tuple[bytes, dict[str, Any], list[str]]:
@@ -63,13 +75,19 @@ class Modules:
                     change["tensors"][slot] = [_kind(module, slot), str(value.device)]
                 else:
                     unknown.append(f"{name}.{slot}")
-        description = {"source": self._source, "changes": changes}
+        description = {"source": self._source, "schemes": self._schemes, "changes": changes}
         return json.dumps(description).encode(), tensors, [*unknown, *now]
 
-    def restore(self, description: stepkeep.Stored, stored: stepkeep.Stored) -> None:
-        """Raises `Mismatch`, and changes nothing, if the step began with other weights."""
+    def restore(
+        self,
+        description: stepkeep.Stored,
+        stored: stepkeep.Stored,
+        device_for: Callable[[str], str],
+    ) -> None:
+        """Raises `Mismatch`, and changes nothing, if the step had other weights or schemes."""
         saved = json.loads(description.read())
-        self._check_source(saved["source"])
+        _check_same(saved["source"], self._source, *_OTHER_WEIGHTS)
+        _check_same(saved.get("schemes", self._schemes), self._schemes, *_OTHER_SCHEME)
         tensors = stored.tensors()
         for name, change in saved["changes"].items():
             module = self._modules[name]
@@ -78,11 +96,34 @@ class Modules:
             for slot, value in change["values"].items():
                 setattr(module, slot, value)
             for slot, (kind, device) in change["tensors"].items():
-                self._set_tensor(module, slot, kind, tensors.pop(f"{name}.{slot}").to(device))
+                tensor = tensors.pop(f"{name}.{slot}").to(device_for(device))
+                self._set_tensor(module, slot, kind, tensor)
             if (codes := tensors.pop(f"{name}.weight/codes", None)) is not None:
                 _codes.decode_into(module, codes)
             if "wrapper" in change:
-                self._wrap(name, *change["wrapper"])
+                compiles, device = change["wrapper"]
+                # auto-round also takes a bare index for a device, which names no kind to map.
+                self._wrap(name, compiles, device if device.isdigit() else device_for(device))
+
+    @contextmanager
+    def undone(self) -> Iterator[None]:
+        """Puts back the slots that the body adds, replaces or writes into."""
+        before = {module: _slots(module) for module in self._modules.values()}
+        copies = [
+            (value, value.detach().to("cpu", copy=True))
+            for slots in before.values()
+            for value in slots.values()
+            if isinstance(value, self._host.torch.Tensor)
+        ]
+        yield
+        for tensor, copy in copies:
+            tensor.data.copy_(copy)
+        for module, slots in before.items():
+            for slot in _slots(module).keys() - slots.keys():
+                delattr(module, slot)
+            for slot, value in slots.items():
+                if getattr(module, slot, _ABSENT) is not value:
+                    setattr(module, slot, value)
 
     def _walk(self) -> Iterator[tuple[str, Any]]:
         for name in self._names:
@@ -100,20 +141,6 @@ class Modules:
             return True
         before, now = self._marks[name].get(slot, _ABSENT), self._mark(value)
         return before is not now and not (type(before) is type(now) is str and before == now)
-
-    def _check_source(self, saved: Mapping[str, str]) -> None:
-        differences = [
-            (name, saved.get(name), self._source.get(name))
-            for name in sorted(saved.keys() | self._source.keys())
-            if saved.get(name) != self._source.get(name)
-        ]
-        if differences:
-            raise stepkeep.Mismatch(
-                f"the checkpoint was made from other weights: {differences[0][0]} differs "
-                f"({len(differences)} in this layer); load and change the model as the first "
-                "attempt did, or use a new root",
-                differences,
-            )
 
     def _set_tensor(self, module: Any, slot: str, kind: str, tensor: Any) -> None:
         old: Any = getattr(module, slot, None)
@@ -135,6 +162,20 @@ class Modules:
         wrapper = host.WrapperWALayer(layer, enable_torch_compile=compiles, device=device)
         wrapper.global_name = layer.global_name
         self._model.set_submodule(name, wrapper)
+
+
+def _check_same(saved: Mapping[str, str], now: Mapping[str, str], how: str, advice: str) -> None:
+    differences = [
+        (name, saved.get(name), now.get(name))
+        for name in sorted(saved.keys() | now.keys())
+        if saved.get(name) != now.get(name)
+    ]
+    if differences:
+        raise stepkeep.Mismatch(
+            f"the checkpoint was made {how}: {differences[0][0]} differs "
+            f"({len(differences)} in this layer); {advice}, or use a new root",
+            differences,
+        )
 
 
 def _slots(module: Any) -> dict[str, Any]:
