@@ -72,13 +72,20 @@ class SmallAdapter:
 
     def bind(self, context):
         self.model, self.paths = context.model, {}
+        self.execution = SimpleNamespace(execution_device_pools=lambda: {"quantization": []})
         return {"device_topology": {"visible_cuda": [self.model.gpu]}}
 
     def capture(self):
         offload = Path(self.model.quantize_config.offload_to_disk_path)
         fresh = {path.name: path for path in offload.iterdir()} | {"a": b"packed", "b": b"together"}
         cache = InputCache([[torch.ones(2)]], [{}], [], [])
-        return {"cache": cache, "device": torch.device("cpu")}, fresh | self.paths
+        state = {
+            "specs": {},
+            "execution": {"module_devices": {}},
+            "rng": torch.ones(1),
+            "cuda_rng": [],
+        }
+        return state | {"cache": cache, "device": torch.device("cpu")}, fresh | self.paths
 
     def restore(self, state, paths):
         self.model.restored, self.paths = state, paths
@@ -192,6 +199,16 @@ def test_events_reach_its_telemetry(quantize):
     validated = [r for r in records if r["event"] == "checkpoint_topology_validated"]
     assert [record["physical_identity_matched"] for record in validated] == [True, False]
     assert [r["cursor"] for r in records if r["event"] == "checkpoint_committed"] == [1, 2, 3, 4]
+
+
+def test_device_check_of_install_says_which_gpus_will_do(quantize):
+    quantize()
+    stepkeep.gptqmodel.install(device_check="same-model")
+    quantize(gpu={"uuid": "b"})
+    with pytest.raises(CheckpointError, match=r'(?s)A100.*device_check="any"'):
+        quantize(gpu={"name": "A100"})
+    stepkeep.gptqmodel.install(device_check="any")
+    assert quantize(gpu={"name": "A100"}).ran == []
 
 
 def test_root_that_its_own_store_began_is_left_to_it(quantize, root):

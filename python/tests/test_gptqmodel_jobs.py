@@ -1,5 +1,6 @@
 """Whole jobs of the real GPTQModel on tiny models, against the same jobs run straight by it."""
 
+import csv
 import functools
 import hashlib
 import json
@@ -7,6 +8,7 @@ import random
 import re
 import shutil
 import signal
+import statistics
 
 import pytest
 import stepkeep
@@ -60,6 +62,78 @@ def refusal(source, folder, install=None, **keywords):
 
 def test_job_that_is_killed_in_each_layer_and_in_the_save(source, straight, tmp_path):
     kill_everywhere(source, tmp_path, [0, 1, 2, 3], install={})
+    assert_same_output(tmp_path, straight)
+
+
+@pytest.fixture(scope="module")
+def parent(source, tmp_path_factory):
+    """A finished job that retains the cursors 3 and 4."""
+    folder = tmp_path_factory.mktemp("parent")
+    assert attempts.run(job, source, folder, install={}).code == 0
+    return folder
+
+
+def test_fork_with_other_damping_keeps_the_earlier_layers_and_their_losses(
+    source, parent, command, tmp_path
+):
+    allowed = ["quantization.damp_percent"]
+    stepkeep.fork(parent / "ckpt", tmp_path / "ckpt", at=3, allow_changes=allowed)
+    ended = attempts.run(job, source, tmp_path, install={}, damp_percent=0.5)
+    assert (ended.code, layers(ended)) == (0, [3])
+    changed = differing_tensors(tmp_path / "out", parent / "out")
+    assert {name.split(".")[2] for name in changed} == {"3"}
+
+    with (tmp_path / "out/quant_log.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    theirs = [[float(row["loss"]) for row in rows if row["layer"] == str(n)] for n in range(4)]
+    logged = [row["value"] for row in command("log", tmp_path / "ckpt")["numbers"]]
+    assert logged == [number for each in theirs for number in (statistics.fmean(each), max(each))]
+
+
+@pytest.mark.matrix
+def test_fork_with_no_change_ends_as_its_parent_and_other_bits_are_for_later_layers(
+    source, parent, tmp_path
+):
+    for name in ("same", "bits"):
+        allowed = ["quantization.bits", "quantization.dynamic", "dynamic_order"]
+        stepkeep.fork(parent / "ckpt", tmp_path / name / "ckpt", at=3, allow_changes=allowed)
+    assert layers(attempts.run(job, source, tmp_path / "same", install={})) == [3]
+    assert_same_output(tmp_path / "same", parent)
+    assert "is finished with bits=4" in refusal(source, tmp_path / "bits", bits=8)
+    last = {r"model\.layers\.3\.": {"bits": 8}}
+    ended = attempts.run(job, source, tmp_path / "bits", install={}, dynamic=last)
+    assert (ended.code, layers(ended)) == (0, [3])
+
+
+@pytest.mark.matrix
+def test_fork_with_no_state_is_refused_with_the_way_out(source, parent, tmp_path):
+    stepkeep.fork(parent / "ckpt", tmp_path / "ckpt", at=1)
+    assert "keep_every" in refusal(source, tmp_path)
+
+
+def _as_if_on_gpus(call):
+    from gptqmodel.looper import gptq_checkpoint
+
+    adapter = gptq_checkpoint.QuantizationCheckpointAdapter
+    capture = adapter.capture
+
+    def relabelled(self):
+        state, artifacts = capture(self)
+        assigned = state["execution"]["module_devices"]
+        assigned.update(dict.fromkeys(assigned, "cuda:1"))
+        return state | {"cuda_rng": [torch.zeros(16, dtype=torch.uint8)] * 2}, artifacts
+
+    adapter.capture = relabelled
+    gptq_checkpoint.checkpoint_device_topology = lambda pools: {"gpu_count": 2}
+
+
+@pytest.mark.matrix
+def test_job_of_other_devices_resumes_under_any(source, straight, tmp_path):
+    stopped_after_first_layer(source, tmp_path, before=_as_if_on_gpus)
+    assert "device_topology.gpu_count" in refusal(source, tmp_path)
+    ended = attempts.run(job, source, tmp_path, install={"device_check": "any"})
+    assert (ended.code, layers(ended)) == (0, [1, 2, 3])
+    assert "may not be bit-exact" in ended.output
     assert_same_output(tmp_path, straight)
 
 

@@ -33,13 +33,13 @@ def install(
         root: A folder for every `quantize` that names none. A script's later jobs use `root/job-2`
             and so on. Give it before the script draws its calibration rows at random.
         allow_unknown: Tries a version, a model type, a method or an option that is untested.
-        run_keywords: Those of `stepkeep.Run`, except `steps` and `adapter`. They win over the
-            fields of `CheckpointConfig`.
+        run_keywords: Those of `stepkeep.Run`, except `steps`, `adapter` and `replay`. They win
+            over the fields of `CheckpointConfig`.
 
     Raises:
         stepkeep.Error: GPTQModel is missing, or is a version that stepkeep cannot work with.
     """
-    check_keywords(run_keywords, ("steps", "adapter"))
+    check_keywords(run_keywords, ("steps", "adapter", "replay"))
     if not isinstance(allow_unknown, bool):
         raise stepkeep.Invalid(f"allow_unknown must be a bool, not {allow_unknown!r}")
     host = _seams.find()

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import importlib
 from collections import UserDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,8 +13,11 @@ from unittest import mock
 import stepkeep
 
 from .._plugin import loaded_identity
-from . import _source
+from . import _devices, _source
 from ._seams import CHECKPOINTS
+
+_PACKING = ("bits", "group_size", "sym", "desc_act")
+"""The settings by which the saved model's config says how to read a module."""
 
 
 class Adapter:
@@ -46,9 +49,12 @@ class Adapter:
         return identity | loaded_identity(context.model.model)
 
     def capture(self) -> Any:
-        return self._inner.capture()
+        state, artifacts = self._inner.capture()
+        return state | {"packing": self._packing(state["specs"])}, artifacts
 
     def restore(self, state: Any, artifacts: dict[str, stepkeep.Stored]) -> None:
+        self._check_packing(state.get("packing", {}))
+        _devices.fit(state, self._inner.execution)
         paths, modules = self._as_paths(artifacts), {}
 
         def empty_module(spec: Any, *, name: str, **keywords: Any) -> Any:
@@ -67,6 +73,26 @@ class Adapter:
 
     def committed(self, artifacts: dict[str, stepkeep.Stored]) -> None:
         self._inner.committed(self._as_paths(artifacts))
+
+    def _packing(self, names: Iterable[str]) -> dict[str, str]:
+        config = self._inner.model.quantize_config
+        return {
+            name: ", ".join(
+                f"{key}={config.dynamic_get(name, key, getattr(config, key, None))}"
+                for key in _PACKING
+            )
+            for name in names
+        }
+
+    def _check_packing(self, saved: Mapping[str, str]) -> None:
+        """An allowed change must not make the config misdescribe a finished module."""
+        for name, now in self._packing(saved).items():
+            if now != saved[name]:
+                raise stepkeep.Mismatch(
+                    f"{name} is finished with {saved[name]}, and this run has {now}; change only "
+                    "later layers, with `dynamic`, or fork before this one",
+                    [(name, saved[name], now)],
+                )
 
     def _as_paths(self, artifacts: Mapping[str, stepkeep.Stored]) -> dict[str, Path]:
         known = self._paths

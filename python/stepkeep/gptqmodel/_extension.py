@@ -1,8 +1,9 @@
 """What GPTQModel's loop calls, before its first layer and after each."""
 
 import json
+import statistics
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,6 +18,10 @@ from ._seams import HOST
 
 _PHASES = {"forward_start": "calibrating", "quant_start": "quantizing"}
 _NOT_IN_OLDER_ROOTS = (HOST.distribution, "seed", "config", "modules")
+_CANNOT_REPLAY = (
+    "this fork has no state, and GPTQModel cannot replay the kept layers to make it again; fork at "
+    "a cursor that the parent retains, of which install(keep_every=N) gives more"
+)
 
 
 class Extension:
@@ -31,6 +36,7 @@ class Extension:
         self._host, self._open_run, self._translated = host, open_run, translated
         self._adapter = Adapter(host)
         self._stack = ExitStack()
+        self._processors: tuple[Any, ...] = ()
 
     def __enter__(self) -> Self:
         self._open(also_allowed=[])
@@ -52,15 +58,27 @@ class Extension:
             identity, visited = self._adapter.bind(context), self._visited(context)
             cursor = self._start([_step(step) for step in visited], identity, context.model)
         self._report_progress(context)
+        self._processors = context.processors
         plan = context.plan.steps
         return int(plan.index(visited[cursor])) if cursor < len(visited) else len(plan)
 
     def on_boundary(self, boundary: Any) -> None:
         with self._translated():
+            self._log_losses(boundary.step)
             self.run.boundary(_step(boundary.step), boundary.quiesce)
 
     def request_stop(self) -> None:
         self.run.request_stop()
+
+    def _log_losses(self, step: Any) -> None:
+        """GPTQModel has a row for each module, whose loss is a number as text, or else words."""
+        losses = []
+        for row in (row for processor in self._processors for row in processor.log):
+            if step.kind == "layer" and row.get("layer") == step.index:
+                with suppress(ValueError):
+                    losses.append(float(row.get("loss", "")))
+        if losses:
+            self.run.log(loss=statistics.fmean(losses), max_loss=max(losses))
 
     def _visited(self, context: Any) -> list[Any]:
         """The steps that get a boundary. The loop passes over some layers without one."""
@@ -95,6 +113,8 @@ class Extension:
         try:
             return self.run.start(steps, identity)
         except stepkeep.Mismatch as error:
+            if "replay" in error.differences:
+                raise stepkeep.Invalid(_CANNOT_REPLAY) from None
             if not (respelled := _respelled(error.differences, model)):
                 raise
             must_stop = self.run.stop_requested

@@ -17,10 +17,9 @@ from typing import Any, cast
 import stepkeep
 
 from .._plugin import Jobs
+from . import _devices
 from ._extension import Extension
 from ._seams import HOST
-
-_PHYSICAL_GPU = [f"device_topology.visible_cuda.*.{field}" for field in ("uuid", "serial")]
 
 
 class Sessions:
@@ -112,16 +111,15 @@ class Sessions:
             keywords.pop("identity", None)
         allowed, listener = keywords.get("allow_changes", ()), keywords.get("on_event")
         allowed = [allowed] if isinstance(allowed, str) else list(allowed)
+        check = keywords.get("device_check", "strict")
+        allowed += _devices.may_change(check, config.strict_device_check)
 
         def on_event(event: stepkeep.Event) -> None:
             self._report(event)
             if listener is not None:
                 listener(event)
 
-        return keywords | {
-            "allow_changes": allowed if config.strict_device_check else allowed + _PHYSICAL_GPU,
-            "on_event": on_event,
-        }
+        return keywords | {"allow_changes": allowed, "on_event": on_event}
 
     def _report(self, event: stepkeep.Event) -> None:
         emit, validated = self._host.emit_device_telemetry, "checkpoint_topology_validated"
@@ -132,7 +130,7 @@ class Sessions:
             )
             emit(validated, cursor=event.cursor, matched=True, physical_identity_matched=same)
             if not same:
-                message = "resuming on other GPUs of the same model: results may not be bit-exact"
+                message = "resuming on other devices: results may not be bit-exact"
                 logging.getLogger("stepkeep").warning(message)
         if event.name != validated:
             emit(event.name, cursor=event.cursor, **event.detail)
@@ -150,7 +148,7 @@ class Sessions:
         except stepkeep.Corrupt as error:
             raise self._host.CheckpointCorrupt(str(error)) from error
         except stepkeep.Error as error:
-            raise self._host.CheckpointError(str(error)) from error
+            raise self._host.CheckpointError(f"{error}{_devices.advice(error)}") from error
 
 
 def _root(config: Any, model: Any) -> Path:
