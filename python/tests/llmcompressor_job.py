@@ -227,8 +227,8 @@ def quantize_by_name(source, out):
     llmcompressor.oneshot(model=str(source), dataset=rows, recipe=gptq(), **keywords)
 
 
-def quantize_shared_rows(source, out, seen):
-    """All ranks have the same rows, which llm-compressor divides. `seen` gets each one's use."""
+def quantize_divided_rows(source, out, seen):
+    """Each rank takes its part of seven rows. The file `seen` gets a line for each use of one."""
     transformers.set_seed(0)
     calibrate = GPTQModifier.calibrate_module
 
@@ -240,9 +240,9 @@ def quantize_shared_rows(source, out, seen):
 
     GPTQModifier.calibrate_module = noting
     rows = [texts(1, length, seed=length)[0] for length in range(20, 27)]
-    model, rows = _load(source), datasets.Dataset.from_dict({"text": rows})
-    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    rows = rows.map(lambda row: tokenizer(row["text"]), remove_columns="text")
+    rows = rows[dist.get_rank() :: dist.get_world_size()]
+    model, tokenizer = _load(source), transformers.AutoTokenizer.from_pretrained(source)
+    rows = datasets.Dataset.from_dict(dict(tokenizer(rows, return_token_type_ids=False)))
     keywords = {"num_calibration_samples": 7, "processor": tokenizer}
     llmcompressor.oneshot(model=model, dataset=rows, recipe=gptq(), **keywords)
     model.save_pretrained(out, save_compressed=True)

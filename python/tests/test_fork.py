@@ -301,7 +301,7 @@ def test_third_format(root, command):
     shutil.copytree(FIXTURES / "v3-fork", root)
     assert [each["settings"] for each in command("show", root)["history"]] == [{"scale": "1"}]
     assert scaled(root, 2) == ([2, 3, 4], 0 + 1 + 2 + 6 + 8)
-    assert [row["numbers"]["value"] for row in command("log", root)["steps"]] == [0, 1, 2, 6, 8]
+    assert [row["value"] for row in command("log", root)["numbers"]] == [0, 1, 2, 6, 8]
 
 
 def scaled(root, scale, stop_at=None):

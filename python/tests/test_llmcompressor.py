@@ -140,14 +140,15 @@ def test_weights_left_as_in_the_source_are_not_stored(case, attempt, root, monke
 NOT_REPLAYED = ("autoround", "layerwise", "moe-layerwise", "nvfp4-gptq-by-linear")
 
 
-@pytest.mark.parametrize("case", mostly_in_matrix(job.CASES, ["smoothquant-gptq"]))
+@pytest.mark.parametrize("case", mostly_in_matrix(job.CASES, []))
 def test_fork_with_no_change_saves_what_stock_does(case, attempt, straight, root, out):
     attempt = functools.partial(attempt, case, install={"allow_unknown": case == "quip"})
     again = int(case in ("rounding-then-gptq", "quip"))
     attempt(0)
     parent = root.rename(root.with_name("parent"))
     steps = len(stepkeep.load(parent).steps)
-    for at in sorted({2, 3, steps - 2}):
+    # In that case the second pass replaces all that most steps of the first have saved.
+    for at in [2, steps - 1] if case == "smoothquant-by-linear" else sorted({2, 3, steps - 2}):
         shutil.rmtree(out, ignore_errors=True)
         shutil.rmtree(root, ignore_errors=True)
         stepkeep.fork(parent, root, at=at, replay=True)
@@ -163,14 +164,15 @@ def test_fork_with_other_damping_is_killed_in_its_replay(attempt, command, root,
     attempt("gptq", 0, seed=None)
     parent, first = root.rename(tmp_path / "parent"), out.rename(tmp_path / "first")
     damping = "recipe.0.GPTQModifier.dampening_frac"
-    command("fork", parent, root, "--before", "model.layers.2", "--allow-change", damping)
+    options = ["--before", "model.layers.2", "--allow-change", damping, "--replay"]
+    command("fork", parent, root, *options)
     changed = {"seed": None, "recipe": job.gptq(dampening_frac=0.5)}
     assert attempt("gptq", KILLED, kill="replay:3", **changed).reached.count("layer") == 0
     assert stepkeep.load(root).cursor == 2
     assert attempt("gptq", 0, **changed).reached == ["pass", "replay", "layer", "save"]
     assert {name.split(".")[2] for name in differing_tensors(out, first)} == {"2"}
     losses = [
-        [row["numbers"]["gptq_loss"] for row in command("log", each)["steps"]]
+        [row["value"] for row in command("log", each)["numbers"]]
         for each in (parent, root)
     ]
     assert [old == new > 0 for old, new in zip(*losses, strict=True)] == [True, True, False]
@@ -186,7 +188,7 @@ def test_job_goes_from_four_ranks_to_two_and_to_three(root, out, tmp_path):
 
         def rank(number):
             keywords = {"ranks": (number, meeting, size), "kill": kill if number else None}
-            keywords |= {"script": job.quantize_shared_rows}
+            keywords |= {"script": job.quantize_divided_rows}
             return attempts.run(job.attempt, root, source, out, seen, **keywords)
 
         with ThreadPoolExecutor(size) as pool:
