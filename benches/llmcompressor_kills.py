@@ -94,14 +94,12 @@ def install_with_kills(folder: Path, layers: int) -> None:
         kill_when((folder / "killed/config.json").exists, 0)
 
 
-def quantize(options: argparse.Namespace) -> None:
+def quantize_to(out: Path, options: argparse.Namespace, **gptq: Any) -> None:
     import datasets
     import llmcompressor
     import transformers
     from llmcompressor.modifiers.gptq import GPTQModifier
 
-    if options.job == "killed":
-        install_with_kills(options.folder, options.layers)
     transformers.set_seed(0)
     load = transformers.AutoModelForCausalLM.from_pretrained
     model = load(MODEL, num_hidden_layers=options.layers)
@@ -117,10 +115,10 @@ def quantize(options: argparse.Namespace) -> None:
         processor=tokenizer,
         dataset=datasets.Dataset.from_dict({"input_ids": rows}),
         num_calibration_samples=options.rows,
-        recipe=GPTQModifier(config_groups=groups, ignore=["lm_head"]),
+        recipe=GPTQModifier(config_groups=groups, ignore=["lm_head"], **gptq),
     )
-    model.save_pretrained(options.folder / options.job, save_compressed=True)
-    tokenizer.save_pretrained(options.folder / options.job)
+    model.save_pretrained(out, save_compressed=True)
+    tokenizer.save_pretrained(out)
 
 
 def seconds_of(job: str, folder: Path, *supervisor: str) -> float:
@@ -170,16 +168,22 @@ def compare(folder: Path) -> None:
         sys.exit("the checkpoint calls took 1% of the run or more")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_sizes(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--layers", type=int, default=30, choices=range(KILLS, 31), metavar="5..30")
     parser.add_argument("--rows", type=int, default=32)
     parser.add_argument("--tokens", type=int, default=512)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_sizes(parser)
     parser.add_argument("--job", choices=["straight", "killed"], help=argparse.SUPPRESS)
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.job:
-        quantize(options)
+        if options.job == "killed":
+            install_with_kills(options.folder, options.layers)
+        quantize_to(options.folder / options.job, options)
     else:
         with tempfile.TemporaryDirectory() as folder:
             compare(Path(folder))

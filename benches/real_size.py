@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from statistics import median
 
@@ -33,6 +34,12 @@ began = time.perf_counter()
 with stepkeep.Run(root, {steps} + 1, verify="{verify}") as run:
     run.start()
     print(time.perf_counter() - began)
+"""
+MANY_FILES = """
+with stepkeep.Run(root, 53) as run:
+    for step in run:
+        for i in range(256):
+            run.artifacts[f"{step.index}.{i}"] = {"w": words[: MIB // 8] + i + 1000 * step.index}
 """
 LARGE_STATE = "lambda: [words + i for i in range(256)]"
 
@@ -91,8 +98,26 @@ def commands(folder: Path) -> None:
     report("repair", root, "--yes")
 
 
+def fork(folder: Path) -> None:
+    """A fork's time depends on the number of files, and not on their size."""
+    root = folder / "root"
+    python(MANY_FILES, root)
+
+    def seconds(*command: object) -> float:
+        os.sync()
+        began = time.perf_counter()
+        run(*command)
+        return time.perf_counter() - began
+
+    free = shutil.disk_usage(folder).free
+    took = seconds(sys.executable, "-m", "stepkeep", "fork", root, folder / "new", "--at", 50)
+    space = (free - shutil.disk_usage(folder).free) / 2**20
+    floor = seconds("sh", "-c", 'cp -al "$0" "$0-linked" && sync -f "$0"', root)
+    print(f"a fork takes {space:.1f} MiB and {took:.2f} s, {took / floor:.1f} times cp -al")
+
+
 def main() -> None:
-    for measure in (one_tensor, first_step, commands):
+    for measure in (one_tensor, first_step, commands, fork):
         folder = Path(tempfile.mkdtemp(dir=sys.argv[1] if len(sys.argv) > 1 else None))
         try:
             measure(folder)
