@@ -19,6 +19,7 @@ mod _native {
     use pyo3::prelude::*;
 
     use super::runtime::errors::Raise;
+    use super::values::tree::from_python;
 
     #[pymodule_export]
     use super::{
@@ -41,6 +42,12 @@ mod _native {
     #[pyfunction]
     fn parse_duration(text: &str) -> PyResult<f64> {
         Ok(stepkeep::parse_duration(text).raise()?.as_secs_f64())
+    }
+
+    /// Whether two encoded values would be stored alike.
+    #[pyfunction]
+    fn are_equal(one: &Bound<PyAny>, other: &Bound<PyAny>) -> PyResult<bool> {
+        Ok(from_python(one)? == from_python(other)?)
     }
 
     #[pyfunction]

@@ -12,6 +12,8 @@ use crate::values::allocator::Allocated;
 use crate::values::artifacts::{self, Stored};
 use crate::values::tree::to_python;
 
+type ReadState = dyn Fn(&Allocator) -> stepkeep::Result<Value> + Send + Sync;
+
 #[pyclass(frozen, get_all, module = "stepkeep._native")]
 pub(crate) struct Snapshot {
     cursor: usize,
@@ -23,7 +25,7 @@ pub(crate) struct Snapshot {
 
 #[pyclass(frozen, module = "stepkeep._native")]
 pub(crate) struct UnreadState {
-    read: Arc<dyn Fn(&Allocator) -> stepkeep::Result<Value> + Send + Sync>,
+    read: Arc<ReadState>,
     allocated: Allocated,
 }
 

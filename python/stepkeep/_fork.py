@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from . import _native
 from ._arguments import of_type, path_of, paths_of, whole_number
 from ._errors import Invalid
+from ._key_path import check_name
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,8 @@ def fork(
         point = of_type("before", before, str), False
     else:
         point = (at, True) if isinstance(at, str) else whole_number("at", at)
+    if isinstance(point, tuple):
+        check_name(point[0], "a step's name")
     cursor, replay = _native.fork(
         path_of("root", root),
         path_of("new", new),

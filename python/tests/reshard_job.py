@@ -22,7 +22,11 @@ def reshard(*arguments):
     return share
 
 
-def attempt(root, rank, size, meeting, **keywords):
+def forget(*_):
+    return {}, {}
+
+
+def attempt(root, rank, size, meeting, own_model=False, **keywords):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=size)
     # Whole numbers, so that a sum does not depend on its order.
@@ -39,7 +43,7 @@ def attempt(root, rank, size, meeting, **keywords):
             if not step.reused:
                 total = torch.tensor(sum(int(batch[0]) for batch in run.state["hidden"]))
                 dist.all_reduce(total)
-                step.module.total += total
+                step.module.total += total + rank * own_model
                 run.artifacts[f"total/{step.name}"] = str(int(total)).encode()
                 step.log(ranks=size)
             run.state.update(done=step.index, hidden=[batch * 2 for batch in run.state["hidden"]])

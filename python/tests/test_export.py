@@ -283,8 +283,11 @@ def test_what_the_root_cannot_tell_is_a_caveat(root, base, export):
     (layer := model.model.layers[0]).mlp.act_fn = Doubled()
     layer.register_buffer("cache", torch.ones(1), persistent=False)
     layer.input_layernorm.double()
+    model.model.norm.double()
     run(root, model, LAYERS[:1])
-    assert [caveat.partition(": ")[2].split()[0] for caveat in export(base)["caveats"]] == [
+    caveats = export(base)["caveats"]
+    assert "model.norm.weight (F64)" in caveats[1]
+    assert [caveat.partition(": ")[2].split()[0] for caveat in caveats] == [
         "model.layers.0.cache",
         "model.layers.0.input_layernorm.weight",
         "model.layers.0.mlp.act_fn",

@@ -89,15 +89,17 @@ def test_allowed_change_holds_until_the_forks_first_step(root, new, command):
     ]
 
 
-def test_fork_from_before_a_change_has_the_settings_of_its_own_steps(root, new, command):
+@pytest.mark.parametrize("keep_every", [None, 2])
+def test_fork_has_the_newest_settings_and_shows_those_of_its_steps(keep_every, root, new, command):
     with pytest.raises(Interrupted):
-        job(root, fail_at=3)
-    job(root, 2, allow_changes="gptq")
+        job(root, fail_at=3, keep_every=keep_every)
+    job(root, 2, allow_changes="gptq", keep_every=keep_every)
     ranges = [(r["last"], r["settings"]) for r in command("show", root)["history"]]
     assert ranges == [(2, {"gptq.damping": "1"}), (5, {"gptq.damping": "2"})]
     stepkeep.fork(root, new, at="layers.1")
     (only,) = command("show", new)["history"]
     assert (only["last"], only["settings"]) == (1, {"gptq.damping": "1"})
+    assert job(new, 2)[2] == [2, 3, 4, 5]
 
 
 def test_no_layer_is_quantized_twice(root, new):
@@ -232,6 +234,9 @@ def test_live_root_is_forked_by_links(root, new):
         ({}, "either at= or before="),
         ({"at": 2, "allow_changes": ["gptq."]}, "use a path like"),
         ({"at": 2, "new": "ckpt/inside"}, "lies in the root"),
+        ({"at": 2, "new": "../{folder}/ckpt/inside"}, "lies in the root"),
+        ({"at": 2, "new": "absent/../ckpt/inside"}, "does not exist"),
+        ({"at": "\ud800"}, "a step's name"),
         ({"at": 2, "new": "."}, "exists already"),
     ],
 )
@@ -239,7 +244,8 @@ def test_bad_fork_is_refused_and_leaves_nothing(keywords, says, root, tmp_path):
     job(root)
     before, keywords = stepkeep.fingerprint(root), dict(keywords)
     with pytest.raises(stepkeep.Error, match=says):
-        stepkeep.fork(root, tmp_path / keywords.pop("new", "second"), **keywords)
+        new = keywords.pop("new", "second").format(folder=tmp_path.name)
+        stepkeep.fork(root, tmp_path / new, **keywords)
     assert (list(tmp_path.iterdir()), stepkeep.fingerprint(root)) == ([root], before)
 
 

@@ -165,16 +165,17 @@ def test_fork_with_other_damping_is_killed_in_its_replay(attempt, command, root,
     parent, first = root.rename(tmp_path / "parent"), out.rename(tmp_path / "first")
     damping = "recipe.0.GPTQModifier.dampening_frac"
     options = ["--before", "model.layers.2", "--allow-change", damping, "--replay"]
+    command("fork", parent, root, *options, "--allow-change", "recipe")
+    refused = attempt("gptq", 1, seed=None, recipe=job.gptq("W8A16"))
+    assert "gives model.layers.0.self_attn.q_proj another scheme" in refused.output
+    shutil.rmtree(root)
     command("fork", parent, root, *options)
     changed = {"seed": None, "recipe": job.gptq(dampening_frac=0.5)}
     assert attempt("gptq", KILLED, kill="replay:3", **changed).reached.count("layer") == 0
     assert stepkeep.load(root).cursor == 2
     assert attempt("gptq", 0, **changed).reached == ["pass", "replay", "layer", "save"]
     assert {name.split(".")[2] for name in differing_tensors(out, first)} == {"2"}
-    losses = [
-        [row["value"] for row in command("log", each)["numbers"]]
-        for each in (parent, root)
-    ]
+    losses = [[row["value"] for row in command("log", each)["numbers"]] for each in (parent, root)]
     assert [old == new > 0 for old, new in zip(*losses, strict=True)] == [True, True, False]
 
 
@@ -388,7 +389,7 @@ def test_ranks_resume_together_and_store_the_weights_once(case, models, root, ou
         assert (rank.code, rank.reached.count("layer")) == (0, 0), ended
     assert_same_model(out, tmp_path / "stock")
     names = stepkeep.load(root / "rank-1").artifacts
-    assert all(name.startswith(("schemes/", "carries/")) for name in names)
+    assert all(name.startswith(("schemes/", "carries/", "grids/")) for name in names)
     # Each rank keeps its activations of two steps. AutoRound has a second set of them, which is
     # float32 on a CPU that lacks bfloat16.
     assert stored_bytes(root / "rank-1") < (17 if case == "autoround" else 10) * WEIGHT_BYTES

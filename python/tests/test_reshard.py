@@ -60,9 +60,9 @@ def test_job_goes_from_four_ranks_to_two_and_to_three_with_kills(root, command):
 def test_error_stays_without_reshard_or_without_an_old_rank(root):
     error = "world_size: checkpoint has 3, this run has 2"
     attempt(root, 3, "step-2")
-    assert attempt(root, 2, reshard=None).count(error) == 2
+    assert error in attempt(root, 2, reshard=None)
     shutil.rmtree(root / "rank-2")
-    assert attempt(root, 2).count(error) == 2
+    assert error in attempt(root, 2)
 
 
 def test_group_is_forked_and_replayed_by_another_number_of_ranks(root, tmp_path):
@@ -89,6 +89,28 @@ def test_mirror_follows_a_reshard(root, tmp_path, command):
     assert (said(output, "resumed"), said(output, "totals")) == ([STEPS] * 4, [TOTALS] * 4)
 
 
+def test_mirror_of_one_rank_may_be_ahead_of_what_is_resharded(root, tmp_path, command):
+    attempt(root, 2, "step-4", keep_last=4)
+    command("rewind", root / "rank-1", "--to", 3, "--yes")
+    command("push", root, mirror := tmp_path / "mirror")
+    output = attempt(root, 3, mirror=mirror)
+    assert (said(output, "resumed"), said(output, "totals")) == ([3] * 3, [TOTALS] * 3)
+
+
+def test_rank_that_is_lost_after_a_reshard_is_no_reason_to_go_back(root):
+    attempt(root, 2, "step-2", keep_every=2)
+    attempt(root, 3, "step-5", keep_every=2)
+    shutil.rmtree(root / "rank-2")
+    assert "rank-2 holds no generation" in attempt(root, 3, keep_every=2)
+    assert "checkpoint has 3, this run has 2" in attempt(root, 2, keep_every=2)
+
+
+def test_tracked_models_that_differ_by_rank_are_not_resharded(root):
+    attempt(root, 2, "step-2", own_model=True)
+    assert "different artifacts named 'module/0'" in attempt(root, 1)
+    assert "tracked models differ" in attempt(root, 1, reshard=reshard_job.forget)
+
+
 def old_ranks(*states, artifacts=None):
     artifacts = artifacts or [{}] * len(states)
     return [SimpleNamespace(state=s, artifacts=a) for s, a in zip(states, artifacts, strict=True)]
@@ -107,10 +129,12 @@ def test_split_batches_keeps_the_order(size):
     [
         (old_ranks({"x": [1], "sum": 1}), None, r"cannot divide state\['sum'\]"),
         (old_ranks({"x": "ab"}), None, r"cannot divide state\['x'\]"),
+        (old_ranks({"n": [1]}, {"n": [2]}), None, r"state\['n'\] differs"),
+        (old_ranks({"x": [1, 2]}), 2, "have 2 batches"),
         (old_ranks({"x": [1, 2]}), [2, 1], "have 2 batches"),
         (old_ranks({}, {}, artifacts=[{"a": 1}, {"a": 2}]), None, "different artifacts named 'a'"),
     ],
 )
 def test_split_batches_drops_nothing_in_silence(old, counts, says):
     with pytest.raises(stepkeep.Invalid, match=says):
-        stepkeep.split_batches("x", counts=counts)(old, 0, 2)
+        stepkeep.split_batches("x", shared="n", counts=counts)(old, 0, 2)

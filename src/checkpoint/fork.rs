@@ -149,13 +149,16 @@ impl<'a> Parent<'a> {
         gaps.retain(|gap| gap.cause == Cause::Unrecorded || gap.last < at);
         (gaps.iter_mut()).for_each(|gap| gap.last = gap.last.min(at - 1));
 
-        let mut spans = notes.spans(manifest.cursor);
+        // The job is the one that the parent has now, whichever generations it happens to retain.
+        let newest = self.sources.last().unwrap_or(source);
+        let mut spans = newest.notes.spans(newest.manifest.cursor);
         spans.truncate(spans.partition_point(|span| span.end < lineage.at) + 1);
         for span in &mut spans {
             span.end = span.end.min(lineage.at);
             span.root.get_or_insert_with(|| lineage.parent.clone());
         }
         let notes = Notes {
+            steps: newest.notes.steps,
             stop: None,
             changed: Vec::new(),
             earlier: Some(spans),
@@ -176,6 +179,7 @@ impl<'a> Parent<'a> {
             version: Format::FORKS_AND_LOGS,
             cursor,
             attempt,
+            job: newest.manifest.job,
             time_ms: self.history.root().host.wall_ms(),
             gaps: Some(gaps::tidy(gaps)),
             notes: serde_json::to_value(notes).map_err(Error::internal)?,
@@ -319,7 +323,11 @@ fn describe(gap: &Gap) -> String {
         (Cause::Replaced, name) => format!("the artifact {name:?}"),
         (Cause::Changed, name) => format!("artifacts such as {name:?}"),
     };
-    format!("a later step replaced or removed {which}, and the old bytes are gone")
+    let meaning = match gap.artifact.strip_prefix(PACKAGE_KEY) {
+        Some(_) => ", which has what a step changed in the tracked model",
+        None => "",
+    };
+    format!("a later step replaced or removed {which}{meaning}, and the old bytes are gone")
 }
 
 /// Rising cursors, as in `1 to 4, 9`.

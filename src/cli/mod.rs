@@ -58,7 +58,7 @@ enum Command {
     Verify(verify::Args),
     /// Where two roots differ
     Diff(diff::Args),
-    /// Copy the artifacts to a folder, or merge them into one safetensors file
+    /// Write a tracked model as a Hugging Face folder, or copy the artifacts out
     Export(export::Args),
     /// Make a new root that goes on from any finished step, with other settings if need be
     Fork(fork::Args),

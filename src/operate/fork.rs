@@ -102,12 +102,7 @@ pub(crate) fn fork_to(
     options: &ForkOptions,
 ) -> Result<Fork> {
     (options.allow_changes.iter()).try_for_each(|path| differences::check_pattern(path))?;
-    if new.path.starts_with(&root.path) {
-        return Err(Error::invalid(format!(
-            "{} lies in the root that is forked; give the fork a folder beside it",
-            new.path.display()
-        )));
-    }
+    refuse_inside(root, new)?;
     let ranks = group::ranks_in_use(root)?;
     let first = ranks.first().map_or(root, |(_, first)| first);
     // Any rank's root changes with the others, so the first tells whether to try again.
@@ -115,8 +110,14 @@ pub(crate) fn fork_to(
         let mut cursors = history.cursors();
         let mut members = vec![(PathBuf::new(), root.clone())];
         if !ranks.is_empty() {
-            let shared = group::shared(&ranks)?.cursors;
-            cursors.retain(|cursor| shared.contains(&(*cursor as usize)));
+            let shared = group::shared(&ranks)?;
+            cursors.retain(|cursor| shared.cursors.contains(&(*cursor as usize)));
+            if let Some(size) = shared.world_size.filter(|size| *size > ranks.len()) {
+                events::warn(&format!(
+                    "only {} of the {size} ranks are here; fork the others where they are",
+                    ranks.len()
+                ));
+            }
             let member = |(rank, root): &(_, Root)| (rank_name(*rank).into(), root.clone());
             members = ranks.iter().map(member).collect();
         }
@@ -151,6 +152,23 @@ pub(crate) fn fork_to(
             bytes_copied,
         })
     })
+}
+
+fn refuse_inside(root: &Root, new: &Root) -> Result<()> {
+    let resolve = |above: &Path| {
+        let rest = new.path.strip_prefix(above).ok()?;
+        Some((root.disk.resolve(above).ok()?, rest.to_owned()))
+    };
+    let why = match new.path.ancestors().find_map(resolve) {
+        Some((above, _)) if above.starts_with(&root.path) => {
+            "lies in the root that is forked; give the fork a folder beside it"
+        }
+        Some((_, rest)) if rest.iter().any(|name| name == "..") => {
+            "leads through a folder that does not exist"
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(format!("{} {why}", new.path.display())))
 }
 
 /// A copy of each root in which a plug-in keeps generators, with its place and its source.

@@ -49,15 +49,21 @@ pub(crate) fn pull_from(
             store.address
         )));
     }
-    let (mut pulled, mut ranks) = (Vec::new(), Vec::new());
+    let mut pulled = Vec::new();
     for (rank, mirror) in mirrors {
         let Some(one) = pull_one(&member_root(root, rank)?, mirror, &mut options)? else {
             return Ok(None);
         };
-        pulled.push(one);
-        ranks.extend(rank);
+        pulled.push((rank, one));
     }
-    Ok(Some(Copied::of(&pulled, ranks)))
+    // A mirror keeps the ranks that a reshard has left over.
+    let in_use = super::group::ranks_in_use(root)?;
+    pulled.retain(|(rank, _)| rank.is_none_or(|rank| in_use.iter().any(|(r, _)| *r == rank)));
+    let (ranks, pulled): (Vec<_>, Vec<_>) = pulled.into_iter().unzip();
+    Ok(Some(Copied::of(
+        &pulled,
+        ranks.into_iter().flatten().collect(),
+    )))
 }
 
 fn pull_one(

@@ -10,7 +10,7 @@ use super::{ROOT, STATES, report, states_wanted};
 use crate::checkpoint::{load_in, step_log};
 use crate::limits::SMALL_BYTES;
 use crate::operate::{Fork, ForkOptions, ForkPoint, fork_to};
-use crate::store::{History, Root};
+use crate::store::{History, Root, gaps};
 use crate::sys::sim::{Caches, Fault, Locks, Loss, Machine, SimProcess};
 use crate::test_support::{noise, warnings};
 use crate::*;
@@ -225,6 +225,44 @@ fn fork_has_the_artifacts_of_its_cursor_or_names_the_cursors_that_work() {
     assert!(replayed > 100 && refused > 100, "{replayed} {refused}");
     report(format_args!(
         "{replayed} forks replayed, and {refused} refused"
+    ));
+}
+
+#[test]
+fn order_of_artifacts_gives_away_most_that_the_first_release_did_not_note() {
+    let (mut open, mut closed, mut lacking) = (0, 0, 0);
+    for seed in 0..300 {
+        let job = Job::new(seed, 8, STEPS);
+        let machine = finished(&job);
+        let history = History::open_serial(root_on(&machine.process(), ROOT)).unwrap();
+        let older = history.cursors()[history.cursors().len() - 2];
+        let [table, older] = [STEPS as u64, older].map(|at| history.outline(at).unwrap().table);
+        let gaps = gaps::infer(&table, &older, STEPS as u64);
+        for at in 1..STEPS {
+            if gaps.iter().any(|gap| gap.contains(at as u64)) {
+                closed += 1;
+                continue;
+            }
+            open += 1;
+            let mut expected = job.expected(at);
+            for (name, entry) in table.iter().filter(|(_, entry)| entry.step < at as u64) {
+                let bytes = expected.remove(&**name).unwrap();
+                assert_eq!(
+                    entry.at.content.digest,
+                    Digest::of(&bytes),
+                    "seed {seed} at {at}"
+                );
+            }
+            lacking += usize::from(!expected.is_empty());
+        }
+    }
+    // The order cannot show everything, which is why such a fork warns.
+    assert!(
+        open > 200 && closed > 200 && lacking < open / 20,
+        "{open} {closed} {lacking}"
+    );
+    report(format_args!(
+        "{lacking} of {open} forks with no gaps noted lack an artifact"
     ));
 }
 

@@ -31,6 +31,8 @@ mod finite;
 mod int;
 mod map;
 mod place;
+#[doc(hidden)]
+pub mod samples;
 pub(crate) mod tensor;
 pub(crate) mod tensor_file;
 mod value;

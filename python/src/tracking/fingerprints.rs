@@ -8,6 +8,7 @@ use std::sync::{LazyLock, Mutex, mpsc};
 
 use pyo3::prelude::*;
 use stepkeep::Digest;
+use stepkeep::state::samples::{SAMPLES, position, runs};
 
 use crate::runtime::blocking::lock;
 
@@ -17,34 +18,20 @@ static CORES: LazyLock<usize> =
 /// `count` elements of `size` bytes, one in each stretch of `step`: (address, size, count, step).
 pub(crate) type Elements = (usize, usize, usize, usize);
 
-const SAMPLES: usize = 256;
 /// A thread takes this many runs at a time, or fewer that hold `BATCH_BYTES`.
 const BATCH: usize = 1024;
 const BATCH_BYTES: usize = 2 << 20;
 
-/// The three runs of a tensor's fingerprint as (first element, step, count): a window in the middle,
-/// scattered elements, and all. A run that is not taken is empty.
+/// See [`runs`].
 #[pyfunction]
 pub(crate) fn samples(count: usize, whole: bool) -> [(usize, usize, usize); 3] {
-    let (none, all) = ((0, 1, 0), (0, 1, count));
-    if count <= 2 * SAMPLES {
-        return [none, none, all];
-    }
-    let scattered = (0, count / SAMPLES, SAMPLES);
-    let window = ((count - SAMPLES) / 2, 1, SAMPLES);
-    [window, scattered, if whole { all } else { none }]
+    runs(count, whole)
 }
 
 /// Where the scattered elements lie, for a tensor that only torch can read.
 #[pyfunction]
 pub(crate) fn positions(step: usize) -> Vec<usize> {
     (0..SAMPLES).map(|index| position(index, step)).collect()
-}
-
-/// The position of a scattered element. Equal distances could meet only a few columns of a matrix.
-fn position(index: usize, step: usize) -> usize {
-    let fraction = (index as u64).pow(2).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-    index * step + ((u128::from(fraction) * step as u128) >> 64) as usize
 }
 
 /// The first 8 bytes of the BLAKE3 of each run of elements, as a little-endian number, or 0 if

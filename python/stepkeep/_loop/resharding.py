@@ -43,13 +43,28 @@ def share_of(
         # Or two ranks would draw the same numbers.
         extras["rng"] = encode(global_rng.capture(), "the random state")
     ours = (PRIVATE, MODULE) if "tracked" in extras else (PRIVATE,)
-    model = _artifacts.wrap(row for row in own.artifacts if row[0].startswith(ours))
+    models = [_artifacts.wrap(a for a in each.artifacts if a[0].startswith(ours)) for each in old]
     match reshard(_OldRanks(old), rank, size):
         case (state, Mapping() as artifacts):
+            _refuse_different(models, artifacts)
+            model = models[min(rank, len(old) - 1)]
             changes = _artifacts.each_to_native(model, None)
             changes += _artifacts.each_to_native(artifacts, None)
             return join(encode(state, "state"), extras), changes
     raise Invalid("reshard must return (state, a mapping of all this rank's artifacts)")
+
+
+def _refuse_different(models: list[dict[str, Stored]], given: Mapping[str, object]) -> None:
+    """A rank takes over one old rank's tracked model, which must then have the work of all."""
+    # Replicas store nothing. A description may differ in the device that it names.
+    models = [model for model in models if model]
+    for name in sorted({name for model in models for name in model} - given.keys()):
+        if not name.endswith(".json") and len({model.get(name) for model in models}) > 1:
+            raise Invalid(
+                f"the old ranks' tracked models differ, as in the artifact {name!r}, so another "
+                "number of ranks would lose some of their work; resume with the number that the "
+                "job had"
+            )
 
 
 def split_batches(
@@ -61,12 +76,14 @@ def split_batches(
 
     Args:
         keys: The keys of the state that hold such lists.
-        shared: All its other keys. They must be alike on all ranks, and are taken from rank 0.
+        shared: All its other keys. Their values must be the same on all ranks.
         counts: How many batches each new rank gets. By default they differ by at most one, and the
             first ranks get more.
     """
     common = several(shared)
-    wanted = None if counts is None else [whole_number("a count", count) for count in counts]
+    wanted = (
+        None if counts is None else [whole_number("a count", count) for count in several(counts)]
+    )
 
     def reshard(old: Sequence[Snapshot], rank: int, size: int) -> tuple[Any, dict[str, Stored]]:
         state: dict[Any, Any] = {}
@@ -78,7 +95,12 @@ def split_batches(
                 if key in keys and isinstance(value, list | tuple):
                     lengths.setdefault(key, [0] * len(old))[number] = len(value)
                 elif key in common or (key in keys and value is None):
-                    state.setdefault(key, value)
+                    both = (encode(each, "state") for each in (state.setdefault(key, value), value))
+                    if not _native.are_equal(*both):
+                        raise Invalid(
+                            f"state[{key!r}] differs between the old ranks, so split_batches "
+                            "cannot give it to all; write a reshard function that divides it"
+                        )
                 else:
                     raise Invalid(
                         f"split_batches cannot divide state[{key!r}]; name a list of batches among "

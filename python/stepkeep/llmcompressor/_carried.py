@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
+from .._plugin import data_digest
+
 
 class Carried:
     """The state of one pass. Hessians and AWQ's statistics are used up within a subgraph."""
@@ -36,6 +38,25 @@ class Carried:
         for name, (statistics, is_used) in state["observers"].items():
             vars(self._observers[name]).update(statistics)
             self._observers[name].fusion_handler._deletion_called = is_used
+
+
+def carries(position: int) -> str:
+    """The name of an empty artifact which says that this step left more than activations."""
+    return f"carries/{position}"
+
+
+def grids_of(modules: Mapping[str, Any]) -> dict[str, str]:
+    """For each module that is to be quantized: a digest of the bits, the groups and so on."""
+    sides, digests, grids = {"weights", "input_activations", "output_activations"}, {}, {}
+    for name, module in modules.items():
+        if (scheme := getattr(module, "quantization_scheme", None)) is not None:
+            if id(scheme) not in digests:
+                # An observer chooses the scales, and does not change what they mean.
+                unused = {side: {"observer", "observer_kwargs"} for side in sides}
+                text = str(scheme.model_dump(include=sides, exclude=unused))
+                digests[id(scheme)] = data_digest(text)[:16]
+            grids[name] = digests[id(scheme)]
+    return grids
 
 
 def schemes_of(host: SimpleNamespace, modules: Mapping[str, Any]) -> dict[str, str]:

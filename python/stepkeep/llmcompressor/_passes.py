@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 from ._carried import Carried
-from ._progress import Forward, Progress
+from ._progress import Finished, Progress
 
 OUTSIDE_LAYERS = "other modules"
 """The last step of a pass without data."""
@@ -57,12 +57,12 @@ class _TracedPass:
         activations = self._host.from_dataloader(progress.noting(loader), *arguments, **keywords)
         names = [_name_of(subgraph.submodule_dict(model)) for subgraph in self._subgraphs]
         self._finished = progress.begin_pass(names)
-        forwards = [
-            Forward(subgraph.submodule_dict(model), partial(self._forward, subgraph, activations))
+        finished = [
+            Finished(subgraph.submodule_dict(model), partial(self._forward, subgraph, activations))
             for subgraph in self._subgraphs[: self._finished]
         ]
         self._subgraphs[: self._finished] = [_FINISHED] * self._finished
-        progress.load(Carried(self._host, model, activations), forwards)
+        progress.load(Carried(self._host, model, activations), finished)
         self._is_looping = True
         return activations
 
@@ -141,7 +141,8 @@ def run_pass_without_data(progress: Progress, pipeline: Callable[[], None]) -> N
         for module in modules:
             layer = next(filter(steps.__contains__, _lineage(names[module])), OUTSIDE_LAYERS)
             steps[layer][names[module]] = module
-        progress.load(Carried(host, progress.model))
+        done = [Finished(step) for step in list(steps.values())[:finished]]
+        progress.load(Carried(host, progress.model), done)
         for step in list(steps.values())[finished:]:
             progress.begin_step(step)
             progress.run.tick("compressing")

@@ -8,18 +8,19 @@ from typing import Any, NamedTuple
 import stepkeep
 
 from .._plugin import Jobs
-from ._carried import Carried, schemes_of, set_schemes
+from ._carried import Carried, carries, grids_of, schemes_of, set_schemes
 from ._identity import checked_digest
 from ._metrics import Metrics
 from ._ranks import Ranks
 from ._seams import HOST
 
 
-class Forward(NamedTuple):
-    """A subgraph's modules, and the call that takes the activations through it."""
+class Finished(NamedTuple):
+    """A step that has its results."""
 
     modules: Mapping[str, Any]
-    run: Callable[[], None]
+    forward: Callable[[], None] | None = None
+    """Takes the activations through it, if the pass has any."""
 
 
 class Pass(NamedTuple):
@@ -105,19 +106,20 @@ class Progress:
         """The position after the last step of this pass that has its results."""
         return min(max(self.run.cursor, self.run.reused), self._end)
 
-    def load(self, carried: Carried, forwards: Sequence[Forward] = ()) -> None:
+    def load(self, carried: Carried, steps: Sequence[Finished]) -> None:
         """Gives the model the pass's finished steps. Call it once the modifiers have started.
 
-        In a fork, it takes the activations through the `forwards` of the steps that are reused.
+        In a fork, it takes the activations through those that are reused.
         """
         run, self._carried, finished = self.run, carried, self._finished()
         goes_on = self._start < finished < self._end
         if goes_on and run.cursor < finished:
             self._check_replay(finished)
-        for position in range(self._start, finished):
+        for position, step in enumerate(steps, self._start):
+            self._check_grids(position, step.modules)
             if (name := f"schemes/{position}") in run.artifacts:
                 set_schemes(self.host, self.model, json.loads(run.artifacts[name].read()))
-        replays = goes_on and bool(forwards)
+        replays = goes_on and steps[0].forward is not None
         self._tracker.load(run.cursor if replays else self._end)
         if self._start < run.cursor < self._end:
             if goes_on:
@@ -127,13 +129,30 @@ class Progress:
             self._restore_generators()
         while run.cursor < finished:
             if replays:
-                self._replay(forwards[run.cursor - self._start])
+                self._replay(steps[run.cursor - self._start])
             self._commit(carried.capture() if goes_on else {})
+
+    def _grids(self, position: int, modules: Mapping[str, Any]) -> dict[str, str]:
+        """A pass's last step also quantizes the modules that lie in no subgraph."""
+        return grids_of(dict(self.model.named_modules()) if position + 1 == self._end else modules)
+
+    def _check_grids(self, position: int, modules: Mapping[str, Any]) -> None:
+        """A recipe may have been allowed to change, but old scales fit only their own scheme."""
+        saved = json.loads(self.run.artifacts[f"grids/{position}"].read())
+        now, step = self._grids(position, modules), self._steps[position].name
+        if other := [
+            (n, saved.get(n), now.get(n)) for n in saved | now if saved.get(n) != now.get(n)
+        ]:
+            raise stepkeep.Mismatch(
+                f"the recipe gives {other[0][0]} another scheme than the finished step {step!r} "
+                f"had; keep the scheme of the finished layers, or fork with --before {step!r}",
+                other,
+            )
 
     def _check_replay(self, finished: int) -> None:
         if self._options.layerwise_compression:
             why = "layerwise_compression has packed the finished layers"
-        elif f"carries/{finished - 1}" in self.run.artifacts:
+        elif carries(finished - 1) in self.run.artifacts:
             why = "AutoRoundModifier's inputs, or an observer's statistics, would be missing"
         else:
             return
@@ -142,12 +161,13 @@ class Progress:
             "at a cursor that is retained, of which keep_every gives more"
         )
 
-    def _replay(self, forward: Forward) -> None:
+    def _replay(self, step: Finished) -> None:
         """The first attempt passed on the outputs of either the quantized layer or the original."""
         position = self.run.cursor
         self._tracker.load(position + bool(self._options.propagate_error))
-        self.compare(forward.modules)
-        forward.run()
+        self.compare(step.modules)
+        if step.forward is not None:
+            step.forward()
         self._ranks.wait()
         self._tracker.load(position + 1)
 
@@ -157,7 +177,10 @@ class Progress:
 
     def begin_step(self, modules: Mapping[str, Any]) -> None:
         self.compare(modules)
-        self._schemes = schemes_of(self.host, modules)
+        self._schemes, position = schemes_of(self.host, modules), self.run.cursor
+        self.run.artifacts[f"grids/{position}"] = json.dumps(
+            self._grids(position, modules)
+        ).encode()
 
     def end_step(self, modules: Mapping[str, Any]) -> None:
         """Commits, unless this is the pass's last step, which `end_pass` commits."""
@@ -171,7 +194,7 @@ class Progress:
         if run.cursor + 1 < self._end and self._carried is not None:
             state = self._carried.capture()
             if state["observers"] or state["quantized_inputs"]:
-                run.artifacts[f"carries/{run.cursor}"] = b""
+                run.artifacts[carries(run.cursor)] = b""
             self._commit(state)
 
     def end_pass(self) -> None:

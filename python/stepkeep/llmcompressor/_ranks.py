@@ -9,6 +9,7 @@ from typing import Any
 import stepkeep
 
 from .._plugin import data_digest
+from ._carried import carries
 
 _RESUME_TIMEOUT = timedelta(hours=3)
 """Ranks wait for one another while they verify and fetch a checkpoint."""
@@ -59,14 +60,14 @@ class Ranks:
     def _reshard(
         self, old: Sequence[stepkeep.Snapshot], rank: int, size: int
     ) -> tuple[Any, Mapping[str, stepkeep.Artifact]]:
+        if any(carries(each.cursor - 1) in each.artifacts for each in old):
+            raise stepkeep.Invalid(
+                "AutoRoundModifier's inputs, or an observer's statistics, cannot be divided anew; "
+                f"resume with the number of ranks that the job had, {len(old)}"
+            )
         shared = ("observers", "quantized_inputs")
         split = stepkeep.split_batches("activations", shared=shared, counts=self._counts)
         state, artifacts = split(old, rank, size)
-        if any(inputs is not None for inputs in state.get("quantized_inputs", ())):
-            raise stepkeep.Invalid(
-                "AutoRoundModifier's inputs cannot be divided anew; resume with the number of "
-                f"ranks that the job had, {len(old)}"
-            )
         self._onload_here(state.get("activations"))
         return state, artifacts
 

@@ -36,8 +36,7 @@ pub(crate) struct Lineage {
 /// Makes spans speak of an identity that differs from their generation's in these ways.
 pub(crate) fn rebase(spans: &mut [Span], changed: &[Difference]) {
     for Span { settings, .. } in spans {
-        // The plan changes only after the finished steps.
-        for change in changed.iter().filter(|d| !d.path().starts_with("plan.")) {
+        for change in changed.iter().filter(|change| !is_of_plan(change)) {
             let [stored, current] = [change.stored(), change.current()].map(|v| v.map(Into::into));
             let own = settings
                 .remove(change.path())
@@ -56,4 +55,10 @@ pub(crate) fn before_own(spans: &[Span], devices: &Topology) -> Vec<Span> {
         last.recorded && last.settings.is_empty() && last.root.is_none() && last.devices == *devices
     });
     spans
+}
+
+/// The plan changes only after the finished steps, so it says nothing of how they ran.
+fn is_of_plan(change: &Difference) -> bool {
+    let below = change.path().strip_prefix("plan.");
+    below.is_some_and(|below| below == "steps" || below.parse::<usize>().is_ok())
 }

@@ -56,7 +56,7 @@ impl Holding {
 /// The commits that are held by all of these ranks that took part in them, newest first.
 pub(crate) fn complete(ranks: &BTreeMap<usize, Holding>) -> Vec<Commit> {
     let mut holders = BTreeMap::<_, usize>::new();
-    for commit in ranks.values().flat_map(|holding| &holding.commits) {
+    for commit in commits(ranks) {
         *holders.entry(commit).or_default() += 1;
     }
     let members = |commit: &Commit| ranks.range(..commit.world_size.unwrap_or(usize::MAX));
@@ -67,8 +67,8 @@ pub(crate) fn complete(ranks: &BTreeMap<usize, Holding>) -> Vec<Commit> {
 /// What a resume is to make of generations from another number of ranks. By default it refuses them.
 #[derive(Default)]
 pub(crate) struct Layouts {
-    /// The cursor of the newest complete commit, if the run may go on from that. Older ones of
-    /// another number of ranks are then no reason to refuse it.
+    /// Set if the run may go on from the newest complete commit: its cursor, or this root's if that
+    /// is higher. Generations of another number of ranks up to there are no reason to refuse it.
     pub(crate) newest: Option<u64>,
     /// The newer commits of other numbers, which not all of their ranks made.
     pub(crate) incomplete: BTreeSet<(u64, String)>,
@@ -91,7 +91,7 @@ impl Layouts {
         let all = collective.share("the number of ranks", own.map(|own| (own, mirrored)))?;
         let mirrored = all.iter().map(|(_, mirrored)| *mirrored).min().flatten();
         let mut ranks: BTreeMap<_, _> = all.into_iter().map(|(own, _)| own).enumerate().collect();
-        if commits(&ranks).any(|(commit, _)| commit.world_size > Some(size)) {
+        if commits(&ranks).any(|commit| commit.world_size > Some(size)) {
             let others = match collective.rank() {
                 Some(0) => beyond(&leased.root, size),
                 _ => Ok(Vec::new()),
@@ -108,13 +108,19 @@ impl Layouts {
         let Some(best) = whole.first() else {
             return Ok(Self::default());
         };
-        let newer = || commits(&ranks).filter(|(commit, _)| commit.cursor > best.cursor);
-        // The ranks that are not here may well hold it.
-        let is_elsewhere = newer().any(|(c, agreed)| !is_here(c) && agreed >= Some(c.cursor));
-        let reshards = is_other(best) && mirrored <= Some(best.cursor);
-        if is_elsewhere {
+        // A rank that is elsewhere, or has lost its disk, must not pass for a kill in a reshard.
+        let lacks_a_rank = |later: &Commit| {
+            let is_there = |own: &Holding| own.commits.iter().any(|c| c == later || c == best);
+            (0..later.world_size.unwrap_or(0)).any(|rank| !ranks.get(&rank).is_some_and(is_there))
+        };
+        let has_moved_on = |own: &Holding| {
+            let is_later = |c: &&Commit| c.cursor > best.cursor && own.agreed >= Some(c.cursor);
+            own.commits.iter().filter(is_later).any(lacks_a_rank)
+        };
+        if (ranks.range(..best.world_size.unwrap_or(0))).any(|(_, own)| has_moved_on(own)) {
             return Ok(Self::default());
         }
+        let reshards = is_other(best) && mirrored <= Some(best.cursor);
         if reshards && !may_reshard {
             // Every rank comes to this same error.
             collective.end();
@@ -125,20 +131,19 @@ impl Layouts {
                 advice: format!("resume {} as it was{RESHARD_HINT}", folder.display()),
             });
         }
-        let others = commits(&ranks).filter(|(c, _)| is_other(c) && !whole.contains(c));
-        let incomplete = others.map(|(commit, _)| (commit.cursor, commit.attempt.clone()));
+        let others = commits(&ranks).filter(|c| is_other(c) && !whole.contains(c));
+        let incomplete = others.map(|commit| (commit.cursor, commit.attempt.clone()));
         let to_reshard = whole.iter().take_while(|c| reshards && is_other(c));
         Ok(Self {
-            newest: Some(best.cursor),
+            newest: leased.found.cursors().next().max(Some(best.cursor)),
             incomplete: incomplete.collect(),
             to_reshard: to_reshard.cloned().collect(),
         })
     }
 }
 
-/// Each rank's commits, with the last cursor that it knew to be agreed.
-fn commits(ranks: &BTreeMap<usize, Holding>) -> impl Iterator<Item = (&Commit, Option<u64>)> {
-    (ranks.values()).flat_map(|own| own.commits.iter().map(|commit| (commit, own.agreed)))
+fn commits(ranks: &BTreeMap<usize, Holding>) -> impl Iterator<Item = &Commit> {
+    ranks.values().flat_map(|own| &own.commits)
 }
 
 /// What the roots beside this one hold, from that of rank `size` on.

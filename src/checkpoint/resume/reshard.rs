@@ -92,6 +92,8 @@ impl OldLayout {
                 // A rank that is new takes after the last old one.
                 if number == rank.min(count - 1) {
                     accepted = Some(compatibility.accept_other_layout(manifest, &stored)?);
+                }
+                if number == rank {
                     old.log = step_log::read_parts(root, manifest)?;
                 }
                 if number % size == rank {

@@ -106,3 +106,28 @@ pub(crate) fn infer(table: &Table, older: &Table, cursor: u64) -> Vec<Gap> {
     gaps.retain(|gap| gap.first <= gap.last);
     gaps
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn many_gaps_are_merged_and_no_cursor_leaves_one() {
+        let (mut rng, mut all, mut kept) = (fastrand::Rng::with_seed(1), Vec::new(), Vec::new());
+        for last in (1..2000).step_by(3) {
+            let gap = Gap::new(last - rng.u64(..=last.min(3)), last, Cause::Replaced, "a");
+            all.push(gap.clone());
+            kept = tidy([kept, vec![gap]].concat());
+            assert!(kept.len() <= MOST);
+        }
+        for gap in &all {
+            let is_kept = |cursor| kept.iter().any(|kept| kept.contains(cursor));
+            assert!((gap.first..=gap.last).all(is_kept), "{gap:?}");
+        }
+        // Only a gap that is still exact may be filled from an older generation.
+        assert!(
+            kept.iter()
+                .all(|gap| gap.cause == Cause::Changed || all.contains(gap))
+        );
+    }
+}

@@ -1,5 +1,6 @@
 //! Changing a root: taking its lease, and committing generations to it.
 
+mod adoption;
 pub(crate) mod artifact_file;
 pub(super) mod batch;
 pub(super) mod draft;

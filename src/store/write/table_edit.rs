@@ -3,10 +3,11 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use super::draft::Changes;
+use super::draft::{Changes, Draft};
 use crate::store::format::digest::{Location, ObjectRef};
-use crate::store::format::gaps::{Cause, Gap};
+use crate::store::format::gaps::{Cause, Gap, tidy};
 use crate::store::format::index::{Entry, Table};
+use crate::{Error, Result};
 
 /// The head's table with a commit's changes applied.
 pub(crate) struct TableEdit {
@@ -17,7 +18,7 @@ pub(crate) struct TableEdit {
     pub(crate) added: Vec<ObjectRef>,
     pub(crate) removed: Vec<ObjectRef>,
     /// One for each artifact that was replaced or removed. That of a removal has no end yet.
-    pub(super) gaps: Vec<Gap>,
+    losses: Vec<Gap>,
     /// The packs that gained a reference, and the bytes in packs that lost one.
     packs: HashSet<ObjectRef>,
     unpacked_bytes: u64,
@@ -37,7 +38,7 @@ impl TableEdit {
             changed: BTreeSet::new(),
             added: Vec::new(),
             removed: Vec::new(),
-            gaps: Vec::new(),
+            losses: Vec::new(),
             packs: HashSet::new(),
             unpacked_bytes: 0,
         };
@@ -63,7 +64,38 @@ impl TableEdit {
 
     fn note_loss(&mut self, name: &str, step: u64) {
         let lost = |old: &Entry| Gap::new(old.step.saturating_add(1), step, Cause::Replaced, name);
-        self.gaps.extend(self.table.get(name).map(lost));
+        self.losses.extend(self.table.get(name).map(lost));
+    }
+
+    /// The gaps of the draft's generation, which follows one at the cursor `before` with `gaps`.
+    pub(super) fn gaps_after(
+        &mut self,
+        before: u64,
+        mut gaps: Vec<Gap>,
+        draft: &Draft,
+    ) -> Result<Vec<Gap>> {
+        let (settled, last) = (before.max(draft.reused), draft.cursor - 1);
+        for mut loss in self.losses.drain(..) {
+            if loss.last > last && settled < last {
+                // It is not known which of these steps removed it.
+                loss.cause = Cause::Changed;
+            }
+            loss.last = loss.last.min(last);
+            if loss.last < draft.reused {
+                return Err(Error::invalid(format!(
+                    "a reused step changed or removed the artifact {:?}; the first {} steps of this \
+                     fork have their results already, and must only make the state again",
+                    loss.artifact, draft.reused
+                )));
+            }
+            gaps.push(loss);
+        }
+        gaps.extend(draft.changes.gap.clone().map(|gap| Gap {
+            first: gap.first.max(settled + 1),
+            last,
+            ..gap
+        }));
+        Ok(tidy(gaps))
     }
 
     /// The most bytes in packs that this edit can have left dead.

@@ -1,11 +1,10 @@
 //! A commit: store what is new, publish `CURRENT`, and only then believe it.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry::Vacant;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::adoption::{self, Adopted};
 use super::batch::{Batch, Files, Item};
 use super::draft::{Blob, Changes, Draft, Source};
 use super::leased_root::LeasedRoot;
@@ -15,7 +14,7 @@ use super::repack::Compaction;
 use super::table_edit::TableEdit;
 use crate::store::format::current::{Current, Listed};
 use crate::store::format::digest::{Digest, Location, ObjectRef};
-use crate::store::format::gaps::{self, Cause, Gap};
+use crate::store::format::gaps::Gap;
 use crate::store::format::generation::Generation;
 use crate::store::format::index::{Level, Table};
 use crate::store::format::manifest::Manifest;
@@ -25,10 +24,8 @@ use crate::store::gc::retention::Retention;
 use crate::store::lease::workspace::Workspace;
 use crate::store::read::late_check::LateCheck;
 use crate::store::read::locator::Locator;
-use crate::store::read::objects;
 use crate::store::read::verify::Verified;
 use crate::store::root::Root;
-use crate::store::transfer::share;
 use crate::sys::pool::Pool;
 use crate::{Error, Result};
 
@@ -51,12 +48,6 @@ pub(crate) struct Writer {
     locator: Locator,
     object_writer: ObjectWriter,
     leased: LeasedRoot,
-}
-
-struct Adopted {
-    cursor: u64,
-    table: Table,
-    gaps: Vec<Gap>,
 }
 
 /// What is the same for all the commits of one attempt.
@@ -120,45 +111,23 @@ impl Writer {
     ) -> Result<()> {
         changes.check()?;
         changes.check_count(&Table::new_sync())?;
-        self.guarded(|writer| {
-            let mut borrowed = HashMap::new();
-            for source in changes.sources_mut() {
-                if let Source::Placed { at, spool } = source
-                    && writer.present(at.object.digest).is_none()
-                {
-                    if let Vacant(slot) = borrowed.entry(at.object) {
-                        let temp = slot.insert(Arc::new(writer.workspace().reserve("shared")));
-                        share(lender(at.object)?, at.object, &temp.path)?;
-                    }
-                    *spool = borrowed.get(&at.object).cloned();
-                }
-            }
-            let (empty, mut batch) = (Table::new_sync(), writer.batch());
-            let draft = Draft {
-                changes,
-                ..Draft::default()
-            };
-            let places = batch.place(&items(&draft, &empty).collect::<Vec<_>>())?;
-            for (digest, (_, temp)) in &batch.finish()? {
-                temp.move_to(&writer.root().object(*digest))?;
-            }
-            for object in borrowed.into_keys() {
-                objects::sync_unread(writer.root(), object)?;
-            }
-            writer.leased.sync_objects()?;
-            let edit = TableEdit::new(empty, 0, &draft.changes, &places);
-            writer.catalog.refcounts.add(cursor + 1, edit.added, true);
-            let table = edit.table;
-            (writer.adopted, writer.next_order) = (
-                Some(Adopted {
-                    cursor,
-                    table,
-                    gaps,
-                }),
-                edit.next_order,
-            );
-            Ok(())
-        })
+        let places = adoption::store(&self.leased, self.batch(), &mut changes, lender);
+        let edit = TableEdit::new(
+            Table::new_sync(),
+            0,
+            &changes,
+            &self.leased.explain(places)?,
+        );
+        self.catalog.refcounts.add(cursor + 1, edit.added, true);
+        (self.adopted, self.next_order) = (
+            Some(Adopted {
+                cursor,
+                table: edit.table,
+                gaps,
+            }),
+            edit.next_order,
+        );
+        Ok(())
     }
 
     /// Stores a generation, and returns once it is durable. After a failure the writer is as it
@@ -203,7 +172,11 @@ impl Writer {
         let (parts, artifacts) = places.split_at(draft.parts.len());
         let parts: Vec<_> = parts.iter().map(|at| at.object).collect();
         let mut edit = TableEdit::new(table, self.next_order, &draft.changes, artifacts);
-        let gaps = self.gaps_after(draft, std::mem::take(&mut edit.gaps))?;
+        let gaps = match (&self.adopted, self.head.as_ref().map(|head| &head.manifest)) {
+            (Some(adopted), _) => edit.gaps_after(adopted.cursor, adopted.gaps.clone(), draft),
+            (_, Some(head)) => edit.gaps_after(head.cursor, head.gaps(), draft),
+            (None, None) => edit.gaps_after(0, Vec::new(), draft),
+        }?;
         self.lost.salvage_carried(&mut batch, &mut edit)?;
         (self.lost).refuse_needed(&batch, &edit.table, parts.iter().copied())?;
         self.compaction.run(&mut batch, &mut edit)?;
@@ -247,38 +220,6 @@ impl Writer {
             table: edit.table.clone(),
         };
         Ok((head, edit, batch.finish()?))
-    }
-
-    /// The head's gaps, and those that a commit opens. `losses` are those of its table.
-    fn gaps_after(&self, draft: &Draft, mut losses: Vec<Gap>) -> Result<Vec<Gap>> {
-        let last = draft.cursor - 1;
-        let head = self.head.as_ref().map(|head| &head.manifest);
-        let (before, inherited) = match &self.adopted {
-            Some(adopted) => (adopted.cursor, adopted.gaps.clone()),
-            None => head.map_or((0, Vec::new()), |head| (head.cursor, head.gaps())),
-        };
-        let settled = before.max(draft.reused);
-        for removal in losses.iter_mut().filter(|gap| gap.last > last) {
-            removal.last = last;
-            if settled < last {
-                // It is not known in which of these steps.
-                removal.cause = Cause::Changed;
-            }
-        }
-        if let Some(Gap { artifact, .. }) = losses.iter().find(|gap| gap.last < draft.reused) {
-            return Err(Error::invalid(format!(
-                "a reused step changed or removed the artifact {artifact:?}; the first {} steps of \
-                 this fork have their results already, and must only make the state again",
-                draft.reused
-            )));
-        }
-        losses.extend(draft.changes.gap.clone().map(|gap| Gap {
-            first: gap.first.max(settled + 1),
-            last,
-            ..gap
-        }));
-        losses.extend(inherited);
-        Ok(gaps::tidy(losses))
     }
 
     fn write_index(&self, batch: &mut Batch, edit: &mut TableEdit) -> Result<Vec<Level>> {

@@ -221,10 +221,8 @@ impl<'a> Matcher<'a> {
                     stored.shape
                 ),
             );
-        } else if is_float(dtype) && Some(dtype) != model_dtype {
-            let why = "these have another dtype than most of the model, and a loader casts them \
-                       unless the model's class says not to";
-            self.problems.doubt(why, [format!("{path} ({dtype})")]);
+        } else if self.slot(path).is_none() {
+            self.check_dtype(path, dtype, model_dtype);
         }
         if config.may_tie && self.tracked.untied.iter().any(|untied| untied == path) {
             self.problems.refuse(UNTIED, path);
@@ -232,6 +230,14 @@ impl<'a> Matcher<'a> {
             self.check_embedding(path);
         }
         self.replaced.insert(key.into(), path.into());
+    }
+
+    fn check_dtype(&mut self, path: &str, dtype: Dtype, model_dtype: Option<Dtype>) {
+        if is_float(dtype) && Some(dtype) != model_dtype {
+            let why = "these have another dtype than most of the model, and a loader casts them \
+                       unless the model's class says not to";
+            self.problems.doubt(why, [format!("{path} ({dtype})")]);
+        }
     }
 
     /// A loader may tie it to any tensor that began with its values, also one that the base has.
@@ -253,7 +259,11 @@ impl<'a> Matcher<'a> {
         let with_key = |(path, _): (&'a String, _)| Some((self.key(path)?, &**path));
         let paths: HashMap<_, _> = self.slots().filter_map(with_key).collect();
         let (mut by_value, mut renamed) = (ByValue::default(), HashSet::new());
+        let model_dtype = self.dtype();
         for (path, slot) in &origin.slots {
+            if let Some((dtype, _)) = slot.plain() {
+                self.check_dtype(path, dtype, model_dtype);
+            }
             if slot.is_meta() {
                 let why = "these had no data when the run began, so the base's cannot be checked";
                 self.problems.doubt(why, [path.clone()]);

@@ -11,10 +11,10 @@ use serde::Deserialize;
 use super::base::{Base, BaseTensor};
 use crate::Result;
 use crate::error::IoContext;
+use crate::state::samples;
 
 /// The most JSON that an origin may unpack to: that of about a million tensors.
 const BYTES: usize = 128 << 20;
-const SAMPLES: u64 = 256;
 /// How many elements are read at a time.
 const CHUNK: u64 = 1 << 18;
 
@@ -120,24 +120,19 @@ impl<'a> Elements<'a> {
     }
 
     pub(super) fn window(&self) -> Result<u64> {
-        if self.count <= 2 * SAMPLES {
-            return self.all();
+        match samples::runs(self.count as usize, false)[0] {
+            (_, _, 0) => self.all(),
+            (first, _, count) => self.digest([(first as u64, count as u64)]),
         }
-        self.digest([((self.count - SAMPLES) / 2, SAMPLES)])
     }
 
     fn scattered(&self) -> Result<u64> {
-        if self.count <= 2 * SAMPLES {
-            return self.all();
+        match samples::runs(self.count as usize, false)[1] {
+            (_, _, 0) => self.all(),
+            (_, step, count) => {
+                self.digest((0..count).map(|index| (samples::position(index, step) as u64, 1)))
+            }
         }
-        let step = self.count / SAMPLES;
-        self.digest((0..SAMPLES).map(|index| {
-            let fraction = u128::from(index.pow(2).wrapping_mul(0x9E37_79B9_7F4A_7C15));
-            (
-                index * step + ((fraction * u128::from(step)) >> 64) as u64,
-                1,
-            )
-        }))
     }
 
     fn all(&self) -> Result<u64> {
