@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 import os
 import re
 import shutil
@@ -390,12 +391,16 @@ def test_top_names_the_layer_and_the_phase(attempt, command, root, tmp_path):
     assert command("status", root)["state"] == "interrupted"
 
 
+def show_losses(_):
+    """The tests of GPTQModel turn the log down in the process that attempts are forked from."""
+    logging.disable(logging.NOTSET)
+
+
 def test_tuned_layer_outside_the_blocks_is_a_step_and_each_step_logs_its_loss(
     attempt, command, root
 ):
-    reported = re.findall(
-        r"loss iter 0: (\S+) -> iter 3: ([\d.e+-]+)", attempt("lm-head", 0).output
-    )
+    output = attempt("lm-head", 0, edit=show_losses).output
+    reported = re.findall(r"loss iter 0: (\S+) -> iter 3: ([\d.e+-]+)", output)
     names = [step.name for step in stepkeep.load(root).steps]
     assert names == ["model.layers.0", "model.layers.1", "model.layers.2", "lm_head"]
     numbers = command("log", root)["numbers"]

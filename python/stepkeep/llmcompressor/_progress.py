@@ -138,7 +138,9 @@ class Progress:
 
     def _check_grids(self, position: int, modules: Mapping[str, Any]) -> None:
         """A recipe may have been allowed to change, but old scales fit only their own scheme."""
-        saved = json.loads(self.run.artifacts[f"grids/{position}"].read())
+        if (stored := self.run.artifacts.get(f"grids/{position}")) is None:
+            return
+        saved = json.loads(stored.read())
         now, step = self._grids(position, modules), self._steps[position].name
         if other := [
             (n, saved.get(n), now.get(n)) for n in saved | now if saved.get(n) != now.get(n)
