@@ -1,6 +1,6 @@
 //! `stepkeep ls` on 500 roots, beside plain reads of the files that it needs.
 //!
-//! `cargo bench --bench ls`. `docs/performance.md` has the figures.
+//! `cargo bench --bench ls`. `docs/reference/performance.md` has the figures.
 
 mod command;
 

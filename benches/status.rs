@@ -1,6 +1,6 @@
 //! `stepkeep status` on a root of 100,000 artifacts, beside a start of the program that does nothing.
 //!
-//! `cargo bench --bench status`. `docs/performance.md` has the figures.
+//! `cargo bench --bench status`. `docs/reference/performance.md` has the figures.
 
 mod command;
 

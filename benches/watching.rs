@@ -1,6 +1,6 @@
 //! What watching costs: a worker's reports, and a busy sampler.
 //!
-//! `cargo bench --bench watching`. `docs/performance.md` has the figures.
+//! `cargo bench --bench watching`. `docs/reference/performance.md` has the figures.
 
 use std::error::Error;
 use std::hint::black_box;

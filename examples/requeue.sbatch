@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a job in as many allocations as it needs (see docs/slurm.md):
+# Runs a job in as many allocations as it needs (see docs/how-to/slurm.md):
 #
 #   sbatch examples/requeue.sbatch ROOT python examples/pytorch_layers.py
 #

@@ -1,4 +1,4 @@
-//! The only user of `bincode`. `docs/format.md` spells the encoding out.
+//! The only user of `bincode`. `docs/internals/format.md` spells the encoding out.
 //!
 //! `bincode` has no depth guard, so stored types are flat. It also allocates an owned string or
 //! byte string at its claimed length before reading it, so stored types borrow those (`&str`,

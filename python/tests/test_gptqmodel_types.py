@@ -71,7 +71,7 @@ def test_type_is_admitted_if_it_resumes(model_type, method, tmp_path):
 
 
 def test_page_lists_every_type_as_the_plugin_treats_it():
-    page = (Path(__file__).parents[2] / "docs/gptqmodel.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/how-to/gptqmodel.md").read_text()
 
     def listed(heading):
         section = page.partition(f"### {heading}\n")[2].partition("\n#")[0]

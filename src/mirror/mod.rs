@@ -1,7 +1,7 @@
 //! A root's objects and its head in an object store or in another folder.
 //!
-//! The protocol is written once, over [`bucket::Bucket`]. `docs/format.md` describes the keys, and why a
-//! writer that was replaced can do no harm.
+//! The protocol is written once, over [`bucket::Bucket`]. `docs/internals/format.md` describes the
+//! keys, and why a writer that was replaced can do no harm.
 
 mod address;
 mod bucket;

@@ -1,5 +1,5 @@
 //! Tries to lose a commit: real checkpoints on the simulated disk, under power cuts, failing
-//! calls, rival writers and damage. `docs/durability.md` says what each part covers.
+//! calls, rival writers and damage. `docs/internals/durability.md` says what each part covers.
 
 mod audit;
 mod crashes;

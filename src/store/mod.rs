@@ -1,7 +1,7 @@
 //! A root on disk: immutable objects, the generations that name them, and one writer at a time.
 //!
-//! Nothing here knows of loops, tensors or devices. `docs/format.md` describes the files and
-//! the order in which they change.
+//! Nothing here knows of loops, tensors or devices. `docs/internals/format.md` describes the files
+//! and the order in which they change.
 
 mod admin;
 mod format;

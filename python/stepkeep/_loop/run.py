@@ -54,7 +54,7 @@ class Run:
         device_check: `"strict"`, `"same-model"` to accept other cards of the same model, or `"any"`
             to accept any devices, and move the state to them.
         device_map: With `"any"`: where the state of a stored device goes, such as
-            `{"cuda:3": "cuda:0"}`. The others go by the rule in docs/devices.md.
+            `{"cuda:3": "cuda:0"}`. The others go by the rule in docs/how-to/devices.md.
         allow_changes: Paths of the identity that may differ, with `*` for one segment. `"plan"`
             lets the steps after the finished ones change.
         replay: Says that the loop does a step's work only `if not step.reused`. It can then go on
@@ -420,7 +420,7 @@ class Run:
         """Saves what each step changes in the torch model, and puts that back on resume.
 
         That is the step's own submodule, and the tensors that it changed elsewhere. See
-        docs/tracking.md.
+        docs/how-to/tracking.md.
 
         Args:
             rebuild: Called for each finished step before its tensors are loaded. It must replace
@@ -443,7 +443,7 @@ class Run:
         """Like a strict `track`, for steps that have no module of their own.
 
         Only the parameters and buffers that a step changed are saved, and a resume loads them
-        when you call `Tracker.load`. See docs/tracking.md.
+        when you call `Tracker.load`. See docs/how-to/tracking.md.
 
         Args:
             replicated: Says that every rank of the group has the same model at each boundary.

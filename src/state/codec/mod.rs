@@ -1,6 +1,6 @@
 //! The stored form of a tree: a flat table of nodes, then the small data, and the large data apart.
 //!
-//! `docs/format.md` spells it out.
+//! `docs/internals/format.md` spells it out.
 
 mod decode;
 mod encode;

@@ -1,4 +1,5 @@
-//! The files of a root: their names, and how each is encoded. `docs/format.md` is the specification.
+//! The files of a root: their names, and how each is encoded. `docs/internals/format.md` is the
+//! specification.
 
 pub(super) mod current;
 pub(super) mod digest;

@@ -1,4 +1,4 @@
-//! The exact bytes of each stored type, as `docs/format.md` gives them.
+//! The exact bytes of each stored type, as `docs/internals/format.md` gives them.
 
 use std::sync::Arc;
 

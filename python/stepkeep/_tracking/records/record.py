@@ -1,4 +1,4 @@
-"""What is stored for one step. docs/format.md spells it out."""
+"""What is stored for one step. docs/internals/format.md spells it out."""
 
 import dataclasses
 import io

@@ -86,7 +86,8 @@ pub(super) fn is_float(dtype: Dtype) -> bool {
     matches!(dtype, Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64)
 }
 
-/// A tensor of the base, as a loader would cast it. It gives the digests of docs/format.md.
+/// A tensor of the base, as a loader would cast it. It gives the digests of
+/// docs/internals/format.md.
 pub(super) struct Elements<'a> {
     base: &'a Base,
     tensor: &'a BaseTensor,

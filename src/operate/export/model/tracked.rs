@@ -1,4 +1,4 @@
-//! What the finished steps of a tracked run saved, read as docs/format.md describes it.
+//! What the finished steps of a tracked run saved, read as docs/internals/format.md describes it.
 
 use std::collections::{BTreeMap, HashMap};
 
