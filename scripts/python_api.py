@@ -33,18 +33,18 @@ def _module(module: griffe.Module, path: Path) -> None:
 def _member(name: str, member: griffe.Object | griffe.Alias) -> Iterator[str]:
     match member.final_target if isinstance(member, griffe.Alias) else member:
         case griffe.Function() as function:
-            yield f"def {name}({', '.join(_parameters(function))}): ..."
+            yield f"def {name}({', '.join(parameters_of(function))}): ..."
         case griffe.Attribute():
             yield f"{name}: object"
         case griffe.Class() as cls:
             bases = [str(base).partition("[")[0] for base in cls.bases]
             bases = [base for base in bases if not base.startswith("_")]
             yield f"class {name}({', '.join(bases)}):".replace("()", "")
-            public = [item for item in cls.all_members.items() if _is_promised(item[1])]
+            public = [item for item in cls.all_members.items() if is_promised(item[1])]
             yield from [f"    {line}" for item in public for line in _member(*item)] or ["    ..."]
 
 
-def _is_promised(member: griffe.Object | griffe.Alias) -> bool:
+def is_promised(member: griffe.Object | griffe.Alias) -> bool:
     """A constructor that takes something private is for stepkeep's own use."""
     if isinstance(member, griffe.Function) and member.name == "__init__":
         parts = [str(part) for p in member.parameters for part in (p.name, p.annotation)]
@@ -52,7 +52,7 @@ def _is_promised(member: griffe.Object | griffe.Alias) -> bool:
     return member.is_public and member.name != "__slots__"
 
 
-def _parameters(function: griffe.Function) -> Iterator[str]:
+def parameters_of(function: griffe.Function) -> Iterator[str]:
     before = None
     for parameter in function.parameters:
         kind = parameter.kind
