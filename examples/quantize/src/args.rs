@@ -20,11 +20,12 @@ pub struct Args {
     #[arg(long, value_name = "FOLDER|NAME")]
     pub model: Option<PathBuf>,
 
-    /// Plain text, or JSON lines with a "text" field [default: a built-in English text]
+    /// Calibration text: plain text, or JSON lines or a JSON list with a "text" field. A finished
+    /// root is exported even if this file has gone [default: a built-in English text]
     #[arg(long, value_name = "FILE")]
     pub calibration: Option<PathBuf>,
 
-    /// Where the checkpoint is kept
+    /// The folder that holds the checkpoints
     #[arg(long, value_name = "FOLDER", default_value = "quantize-ckpt")]
     pub root: PathBuf,
 
@@ -40,7 +41,7 @@ pub struct Args {
     #[arg(long, default_value = "4", value_parser = PossibleValuesParser::new(["4", "8"]).try_map(|bits| bits.parse::<u8>()))]
     bits: u8,
 
-    /// How many weights share a scale
+    /// How many weights share a scale. It must divide the inputs of every linear layer
     #[arg(long, value_name = "N", default_value_t = 128, value_parser = at_least(1))]
     group_size: usize,
 
@@ -52,7 +53,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value_t = 256, value_parser = at_least(2))]
     seq_len: usize,
 
-    /// Seeds the choice of tokens for each Hessian
+    /// Seeds the random choice of calibration tokens for each Hessian
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
 
@@ -60,11 +61,13 @@ pub struct Args {
     #[arg(long, value_name = "N|TIME", default_value = "layer:1")]
     pub interval: Interval,
 
-    /// Whether to carry on from a checkpoint: auto, required or never
+    /// Whether to carry on from a checkpoint: auto (if there is one), required (fail if there is
+    /// none) or never (fail if there is one)
     #[arg(long, value_name = "POLICY", default_value = "auto")]
     pub resume: Resume,
 
-    /// Resume although this path of the identity differs, such as runtime.simd; may be repeated
+    /// Resume although this setting differs from the checkpoint's, such as runtime.simd; may be
+    /// repeated
     #[arg(long, value_name = "PATH")]
     pub allow_change: Vec<String>,
 
@@ -72,7 +75,8 @@ pub struct Args {
     #[arg(long)]
     pub overwrite: bool,
 
-    /// Run once straight and once under random SIGKILLs, in temporary folders, and compare
+    /// Test resuming: run once straight and once under random SIGKILLs, in temporary folders, and
+    /// compare the outputs
     #[arg(long)]
     pub drill: bool,
 }

@@ -1,23 +1,72 @@
 //! The tokens that the quantized model is fitted to.
 
+use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use serde_json::Value;
+use stepkeep::Digest;
 
+use crate::args::Args;
 use crate::model::Model;
-use crate::text;
+use crate::{report, text};
 
 /// Model-written English prose and a little code, for when no file is given.
 const BUILT_IN: &str = include_str!("calibration.txt");
 
+const RENDER_CHATS: &str = "render each conversation with the tokenizer's \
+    apply_chat_template(messages, tokenize=False), and save the results as JSON lines with a \
+    \"text\" field";
+
+pub struct Calibration {
+    /// The digest of the tokens, for the identity.
+    pub digest: Digest,
+    /// `None` if the file has gone and every layer is saved.
+    pub tokens: Option<Vec<u32>>,
+}
+
+impl Calibration {
+    /// The export needs no tokens, so a finished root's own digest stands in for a file that has gone.
+    pub fn open(args: &Args, model: &Model) -> Result<Self> {
+        let (file, settings) = (args.calibration.as_deref(), args.settings());
+        if let Some(file) = file.filter(|file| matches!(file.try_exists(), Ok(false))) {
+            let gone = format!("the calibration file {} does not exist", file.display());
+            let digest = finished_digest(args).context(gone.clone())?;
+            report::warn(format_args!(
+                "{gone}; every layer is saved, so the export does not need it"
+            ));
+            let tokens = None;
+            return Ok(Self { digest, tokens });
+        }
+        let tokens = tokens(file, model, settings.samples, settings.seq_len)?;
+        let bytes: Vec<u8> = tokens.iter().flat_map(|t| t.to_le_bytes()).collect();
+        let (digest, tokens) = (Digest::of(&bytes), Some(tokens));
+        Ok(Self { digest, tokens })
+    }
+}
+
+/// The digest of the tokens that a finished root was calibrated on.
+fn finished_digest(args: &Args) -> Result<Digest> {
+    let root = args.root.display();
+    let saved = match stepkeep::load(&args.root) {
+        Err(stepkeep::Error::NotFound { .. }) if args.mirror.is_some() => bail!(
+            "check --calibration, or if the mirror holds a finished run, `stepkeep pull` it to {root}"
+        ),
+        Err(stepkeep::Error::NotFound { .. }) => bail!("check --calibration"),
+        saved => saved?,
+    };
+    let (cursor, layers) = (saved.cursor(), saved.plan().len());
+    ensure!(
+        saved.is_finished(),
+        "{root} has only {cursor} of {layers} layers, so put the file back or give its new path"
+    );
+    let digest = (saved.identity().get("calibration.tokens")).and_then(|digest| digest.as_str());
+    let digest = digest.with_context(|| format!("{root} belongs to another program"))?;
+    Ok(digest.parse()?)
+}
+
 /// `samples` windows of `seq_len` tokens, spread evenly over the text without overlap.
-pub fn tokens(
-    file: Option<&Path>,
-    model: &Model,
-    samples: usize,
-    seq_len: usize,
-) -> Result<Vec<u32>> {
+fn tokens(file: Option<&Path>, model: &Model, samples: usize, seq_len: usize) -> Result<Vec<u32>> {
     let (name, text) = match file {
         Some(path) => (path.display().to_string(), read(path)?),
         None => ("the built-in text".into(), BUILT_IN.into()),
@@ -57,21 +106,53 @@ pub fn tokens(
     .collect();
     let vocabulary = model.config.vocabulary;
     if let Some(token) = tokens.iter().find(|&&token| token as usize >= vocabulary) {
-        bail!("tokenizer.json gives token {token}, but vocab_size is {vocabulary}");
+        bail!(
+            "tokenizer.json gives token {token}, but vocab_size is {vocabulary}; use the \
+             tokenizer that belongs to this model"
+        );
     }
     Ok(tokens)
 }
 
 fn read(path: &Path) -> Result<String> {
-    let text = text::read(path)?;
+    extract_text(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn extract_text(path: &Path) -> Result<String> {
+    let bytes = fs::read(path)?;
+    ensure!(
+        !(bytes.starts_with(b"PAR1") && bytes.contains(&0)),
+        "it is a Parquet file; convert it to JSON lines with a \"text\" field, as with \
+         pandas.read_parquet(FILE).to_json(\"text.jsonl\", orient=\"records\", lines=True)"
+    );
+    let text = text::decode(bytes)?;
     let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-    let first: Option<Value> = (text.trim_start().lines().next()).and_then(|l| l.parse().ok());
+    let first_line = text.trim_start().lines().next().unwrap_or_default();
     let is_json = matches!(extension.to_str(), Some("json" | "jsonl" | "ndjson"))
-        || first.is_some_and(|record| record.get("text").is_some());
-    if is_json {
-        return documents(&text).with_context(|| format!("cannot read {}", path.display()));
+        || (first_line.parse::<Value>()).is_ok_and(|record| record.get("text").is_some());
+    let first = serde_json::Deserializer::from_str(&text).into_iter().next();
+    let is_chat_file = matches!(first, Some(Ok(value)) if is_chat(&value));
+    let (text, used) = match is_json {
+        true => (documents(&text)?, "only its \"text\" fields are used"),
+        false => (text, "it is read as plain text, JSON syntax and all"),
+    };
+    if is_chat_file {
+        let path = path.display();
+        report::warn(format_args!(
+            "{path} is a chat file, and {used}; to calibrate on its conversations, {RENDER_CHATS}"
+        ));
     }
     Ok(text)
+}
+
+/// Whether this is a conversation or one of its turns, or a list that begins with either.
+fn is_chat(value: &Value) -> bool {
+    let record = value.get(0).unwrap_or(value);
+    let has = |key| !record[key].is_null();
+    ["messages", "conversations", "conversation"]
+        .into_iter()
+        .any(has)
+        || (has("role") && has("content"))
 }
 
 /// Joins the texts of JSON lines or of a JSON list.
@@ -84,9 +165,15 @@ fn documents(json: &str) -> Result<String> {
         };
         for record in &records {
             let Some(text) = record.get("text").unwrap_or(record).as_str() else {
+                let number = texts.len() + 1;
+                ensure!(
+                    !is_chat(record),
+                    "it is a chat file (record {number} has messages, and no \"text\" field); \
+                     {RENDER_CHATS}"
+                );
                 bail!(
-                    "record {} has no \"text\" field that is a string",
-                    texts.len() + 1
+                    "record {number} has no \"text\" field that is a string; put each record's \
+                     text in a field of that name"
                 );
             };
             texts.push(text.to_owned());

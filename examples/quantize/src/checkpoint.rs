@@ -18,14 +18,13 @@ impl Adapter for Job {
 
     /// Everything that decides the result. It names no paths, so the files may move.
     fn identity(&self) -> Result<Identity> {
-        let tokens: Vec<u8> = self.tokens.iter().flat_map(|t| t.to_le_bytes()).collect();
         let config = self.model.json.to_string();
         Identity::new()
             .with("algorithm", &ALGORITHM)?
             .with("quantization", &self.settings)?
             .with("source.config", &Digest::of(config.as_bytes()))?
             .with("source.weights", &self.fingerprints)?
-            .with("calibration.tokens", &Digest::of(&tokens))?
+            .with("calibration.tokens", &self.calibration.digest)?
             .with("runtime.simd", &simd_level())
     }
 

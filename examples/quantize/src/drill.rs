@@ -48,7 +48,10 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 
     let (expected, found) = (digest(&straight)?, digest(&killed)?);
     print(format_args!("straight: {expected}\nkilled:   {found}"));
-    ensure!(expected == found, "the digests differ");
+    ensure!(
+        expected == found,
+        "the digests differ: the killed run did not write the same model as the straight run"
+    );
     let kills = check_attempts(&attempts, whole.quantized.len())?;
     print(format_args!(
         "drill passed: identical after {kills} kills, and no committed layer ran twice"
@@ -88,7 +91,8 @@ fn check_attempts(attempts: &[Attempt], layers: usize) -> Result<usize> {
     }
     ensure!(
         kills >= MIN_KILLS,
-        "only {kills} kills landed mid-run; the layers are too quick or too few"
+        "only {kills} kills landed mid-run; the layers are too quick or too few, so use a larger \
+         model or more --samples"
     );
     Ok(kills)
 }

@@ -4,6 +4,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use stepkeep::{Digest, Tensor, fingerprint};
 
+use crate::calibration::Calibration;
 use crate::maths::forward::Linear;
 use crate::maths::gptq::FactoredHessian;
 use crate::maths::grid::Grid;
@@ -39,14 +40,14 @@ pub struct Job {
     /// The fingerprint of each file of weights.
     pub fingerprints: Vec<Digest>,
     pub settings: Settings,
-    pub tokens: Vec<u32>,
+    pub calibration: Calibration,
     pub progress: Progress,
     /// The layers that were packed since the last capture: each name, with its tensors.
     pub unsaved_layers: Vec<(String, Vec<(String, Tensor)>)>,
 }
 
 impl Job {
-    pub fn new(model: Model, settings: Settings, tokens: Vec<u32>) -> Result<Self> {
+    pub fn new(model: Model, settings: Settings, calibration: Calibration) -> Result<Self> {
         let (hidden, rng) = (None, settings.seed);
         Ok(Self {
             fingerprints: model
@@ -56,7 +57,7 @@ impl Job {
                 .collect::<Result<_, _>>()?,
             model,
             settings,
-            tokens,
+            calibration,
             progress: Progress { hidden, rng },
             unsaved_layers: Vec::new(),
         })
@@ -65,13 +66,19 @@ impl Job {
     /// Checks the weights and makes the first layer's inputs. A resumed run needs neither.
     pub fn begin(&mut self) -> Result<()> {
         self.model.check_finite()?;
-        let hidden = self.model.embed(&self.tokens)?;
-        self.progress.hidden = Some(Tensor::from_vec(self.hidden_shape(), hidden)?);
+        let hidden = self.model.embed(self.tokens()?)?;
+        self.progress.hidden = Some(Tensor::from_vec(self.hidden_shape()?, hidden)?);
         Ok(())
     }
 
-    fn hidden_shape(&self) -> Vec<usize> {
-        vec![self.tokens.len(), self.model.config.hidden]
+    fn hidden_shape(&self) -> Result<Vec<usize>> {
+        Ok(vec![self.tokens()?.len(), self.model.config.hidden])
+    }
+
+    /// A root that looked finished can still resume earlier, as when its mirror was rewound.
+    fn tokens(&self) -> Result<&[u32]> {
+        (self.calibration.tokens.as_deref())
+            .context("layers are left to quantize, so put the calibration file back")
     }
 
     /// Quantizes a layer, and passes the calibration tokens through the result.
@@ -110,7 +117,7 @@ impl Job {
         let layer = self.model.layer(index)?;
         let output = layer.forward(&config.layer_config, hidden.as_slice()?, seq_len, round)?;
 
-        let output = Tensor::from_vec(self.hidden_shape(), output)?;
+        let output = Tensor::from_vec(self.hidden_shape()?, output)?;
         self.progress = Progress {
             hidden: (index + 1 < config.layers).then_some(output),
             rng: rng.get_seed(),

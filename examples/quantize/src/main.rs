@@ -22,6 +22,7 @@ use clap::Parser;
 use stepkeep::Outcome;
 
 use crate::args::Args;
+use crate::calibration::Calibration;
 use crate::export::Target;
 use crate::job::Job;
 use crate::model::SINGLE;
@@ -47,10 +48,9 @@ fn quantize(args: &Args) -> Result<ExitCode> {
 
     let model = model::open(args.model.as_deref())?;
     model.config.check(settings.grid, settings.seq_len)?;
-    let text = args.calibration.as_deref();
-    let tokens = calibration::tokens(text, &model, settings.samples, settings.seq_len)?;
+    let calibration = Calibration::open(args, &model)?;
 
-    let mut job = Job::new(model, settings, tokens)?;
+    let mut job = Job::new(model, settings, calibration)?;
     let target = Target::new(&args.out, &job, args.overwrite)?;
     let check = |job: &Job| target.check(&job.model);
     let (outcome, layers) =

@@ -19,7 +19,7 @@ pub fn read_json(path: &Path) -> Result<serde_json::Value> {
 
 const ADVICE: &str = "save it as uncompressed UTF-8 text";
 
-fn decode(bytes: Vec<u8>) -> Result<String> {
+pub fn decode(bytes: Vec<u8>) -> Result<String> {
     // A byte order mark overrides the encoding.
     let (text, encoding, malformed) = UTF_8.decode(&bytes);
     if malformed {

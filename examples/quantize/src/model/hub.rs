@@ -133,7 +133,7 @@ impl Client {
         ensure!(
             !variable("HF_HUB_OFFLINE")
                 .is_some_and(|v| ["1", "true", "yes", "on"].contains(&&*v.to_lowercase())),
-            "it is not in the cache, and HF_HUB_OFFLINE is set"
+            "it is not in the cache, and HF_HUB_OFFLINE is set; unset that to download it"
         );
         let request = match &self.token {
             Some(token) => request.header("Authorization", format!("Bearer {token}")),

@@ -132,7 +132,7 @@ impl Model {
             for chunk in weight.chunks() {
                 ensure!(
                     all_finite(&weight.decode(&chunk?)),
-                    "{name} holds NaN or infinity"
+                    "{name} holds NaN or infinity; download or convert the model again"
                 );
             }
         }

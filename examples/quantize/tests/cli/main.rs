@@ -2,6 +2,7 @@
 
 #![cfg(test)]
 
+mod calibration;
 mod export;
 mod folders;
 mod hub;
