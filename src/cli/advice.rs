@@ -21,7 +21,7 @@ pub(super) fn after_error(error: &Error, tried: Tried) -> Option<String> {
         Error::Busy { root, .. } => ("stop --wait", root),
         // `verify` would only send one back to `repair`.
         Error::Corrupt { .. } if tried == Tried::Repair => {
-            return Some(format!("no generation is whole; {RESTORE}"));
+            return Some(format!("no checkpoint is intact; {RESTORE}"));
         }
         Error::Corrupt { root, damage, .. } if damage.iter().any(|d| d.file() == "CURRENT") => {
             ("repair", root)
@@ -60,7 +60,7 @@ pub(super) fn in_state(status: &Status, root: &Path) -> String {
             let url = quoted(mirror.url.as_ref());
             match status.state {
                 State::Running => {
-                    format!("see to the mirror, which the run keeps trying; {advice}")
+                    format!("check the mirror, which the run keeps trying; {advice}")
                 }
                 _ => format!(
                     "update the mirror: stepkeep push {} {url}; {advice}",
@@ -92,9 +92,9 @@ fn while_running(status: &Status, root: &str) -> String {
             "find what it waits for, or kill the job (pid {} on {}) and run it again",
             holder.pid, holder.host
         ),
-        _ if status.damaged => "wait: its next commit replaces the damaged generation".into(),
+        _ if status.damaged => "wait: its next commit replaces the damaged checkpoint".into(),
         _ if status.asked_to_stop => {
-            "wait: it was asked to stop, and does at its next boundary".into()
+            "wait: it was asked to stop, and does once its current step ends".into()
         }
         _ => format!("wait, or: stepkeep stop {root}"),
     }
@@ -109,7 +109,8 @@ fn once_ended(status: &Status, path: &Path) -> String {
             format!("{RESTORE}; to see what is lost: stepkeep verify {root}")
         }
         _ if status.damaged && !has_error => format!(
-            "run the job again; it falls back to a whole generation. To see which: stepkeep verify {root}"
+            "run the job again; it falls back to an intact checkpoint. To see which: stepkeep \
+             verify {root}"
         ),
         _ if has_error || cause == Some("error") => {
             "fix the cause of that error, and run the job again".into()

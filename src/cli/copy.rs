@@ -12,14 +12,14 @@ use crate::operate::{self, Copied, CopyOptions};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The checkpoint's folder
+    /// The root: the folder that holds the job's checkpoints, or the folder of a group of ranks
     root: PathBuf,
     /// The mirror: s3://bucket/prefix, gs://bucket/prefix, az://container/prefix or a folder
     url: String,
-    /// Drop the generations that a rewind or another attempt has replaced without asking
+    /// Do not ask before deleting checkpoints that a rewind or another attempt has replaced
     #[arg(long, short)]
     yes: bool,
-    /// How long to wait for a mirror that is away or throttles [default: 5m]
+    /// How long to wait for a mirror that is unreachable or throttling, such as 90s [default: 5m]
     #[arg(long, value_name = "DURATION", value_parser = crate::parse_duration)]
     max_wait: Option<Duration>,
 }
@@ -52,7 +52,10 @@ fn run(
     }
     let copied = copy(options.confirm(|lost| {
         let lost = cursors(lost.iter().copied());
-        let loss = format!("A rewind or another attempt has replaced the {receiver}'s generations after {lost} steps, so this drops them");
+        let loss = format!(
+            "A rewind or another attempt has replaced the {receiver}'s checkpoints after {lost} \
+             steps, so this drops them"
+        );
         leave = bar.suspend(|| confirm(&loss, args.yes));
         leave.is_ok()
     }));

@@ -13,14 +13,16 @@ const ITEMS: usize = 3;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// One checkpoint's folder
+    /// The first root (the folder that holds a job's checkpoints)
     a: PathBuf,
-    /// The other's
+    /// The root to compare it with
     b: PathBuf,
-    /// A generation that both retain, instead of the newest of each
+    /// Compare the checkpoints after this many steps, which both roots must still keep [default:
+    /// the newest of each]
     #[arg(long, value_name = "CURSOR")]
     at: Option<usize>,
-    /// Compare the results alone, and neither the identity nor the state
+    /// Compare only the artifacts (the results), so that the exit code says whether those are the
+    /// same
     #[arg(long)]
     artifacts: bool,
 }

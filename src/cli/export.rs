@@ -8,21 +8,24 @@ use crate::operate::{self, ExportOptions};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The checkpoint's folder
+    /// The root: the folder that holds the job's checkpoints. Of a group of ranks, name one, such
+    /// as ckpt/rank-0
     root: PathBuf,
     /// The folder to write to, or with --safetensors the file
     #[arg(long, value_name = "PATH")]
     out: PathBuf,
-    /// Merge all tensor artifacts into one file, with keys ARTIFACT.KEY
+    /// Merge the artifacts that are safetensors files into one file, with keys ARTIFACT.KEY. Other
+    /// artifacts are listed and left out
     #[arg(long)]
     safetensors: bool,
-    /// Write a tracked model as a Hugging Face folder, with all else from the one it was loaded from
+    /// Write a Hugging Face folder: the tensors that run.track or run.track_changes saved, and
+    /// everything else from this folder, which the model was loaded from
     #[arg(long, value_name = "MODEL_FOLDER", conflicts_with = "safetensors")]
     base: Option<PathBuf>,
-    /// Export a run that has steps left
+    /// Export even if the job has steps left, or from an older checkpoint if the newest is damaged
     #[arg(long)]
     partial: bool,
-    /// Replace files that exist
+    /// Replace files that exist. Other files in the folder stay
     #[arg(long, alias = "force")]
     overwrite: bool,
 }

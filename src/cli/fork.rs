@@ -9,9 +9,10 @@ use crate::operate::{self, Fork, ForkOptions, ForkPoint};
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("point").required(true))]
 pub(super) struct Args {
-    /// The checkpoint's folder. It is only read, and may be in use
+    /// The root to fork: the folder that holds the job's checkpoints, or the folder of a group of
+    /// ranks. It is only read, and may be in use
     root: PathBuf,
-    /// The new checkpoint's folder
+    /// The new root: a folder that is empty or does not exist yet
     new: PathBuf,
     /// How many steps to keep, or the name of the last step to keep
     #[arg(long, value_name = "CURSOR|STEP", group = "point")]
@@ -19,10 +20,13 @@ pub(super) struct Args {
     /// The name of the first step to do again
     #[arg(long, value_name = "STEP", group = "point")]
     before: Option<String>,
-    /// A setting that may differ in the fork, by the path that `show` gives it. It can be repeated
+    /// Let this setting differ in the fork, such as quantization.bits, until the fork has finished
+    /// a step of its own. `stepkeep show` lists the paths. May be repeated
     #[arg(long, value_name = "PATH", alias = "allow-changes")]
     allow_change: Vec<String>,
-    /// Leave the state out even where it is retained, so that the job makes it again
+    /// Leave the saved state (such as activations) out, so that the job makes it again by running
+    /// forward through the kept steps. That happens anyway if the state at that step is no longer
+    /// kept
     #[arg(long)]
     replay: bool,
 }

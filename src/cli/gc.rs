@@ -7,9 +7,10 @@ use crate::{Result, operate};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The checkpoint's folder
+    /// The root: the folder that holds the job's checkpoints. Of a group of ranks, name one, such
+    /// as ckpt/rank-0
     root: PathBuf,
-    /// Only say what would be freed
+    /// Say what would be freed, and delete nothing
     #[arg(long)]
     dry_run: bool,
 }
@@ -33,7 +34,7 @@ pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
                 Some(freed) => row![kind, count(freed.files, "file"), size(freed.bytes)],
                 None => row![
                     kind,
-                    "all stay, because a generation is damaged; see stepkeep verify"
+                    "all stay, because a checkpoint is damaged; see stepkeep verify"
                 ],
             }),
         );

@@ -19,12 +19,14 @@ const NAMES: usize = 10;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The checkpoint's folder
+    /// The root: the folder that holds the job's checkpoints, or the folder of a group of ranks
     root: PathBuf,
-    /// Keep printing events as they come; with --json, one object to a line
+    /// Print the events, and then each new one, through restarts, until Ctrl-C. With --json, each
+    /// event is one line
     #[arg(long, short)]
     follow: bool,
-    /// Print only the numbers that the steps logged, one to a line
+    /// Print only the numbers that the steps logged, all of them, as CSV with the columns step
+    /// (from 0), step_name, rank, name and value
     #[arg(long, conflicts_with_all = ["follow", "json"])]
     csv: bool,
 }

@@ -10,16 +10,18 @@ use crate::{Result, events, parse_duration};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The folders to search
+    /// The folders to search, at every depth
     #[arg(value_name = "DIR", default_value = ".")]
     folders: Vec<PathBuf>,
-    /// Print metrics for Prometheus, as node_exporter's text files hold them
+    /// Print Prometheus gauges with the label `root`, for node_exporter's textfile collector
     #[arg(long, conflicts_with = "json")]
     prometheus: bool,
-    /// Exit with 1 if any root has a flag
+    /// Exit with 1 if any root is flagged, for example as stalled or dead
     #[arg(long)]
     check: bool,
-    /// Flag a run as stalled after this long with no tick and no boundary [default: by the run]
+    /// Flag a job as stalled after this long with no progress, such as 30m [default: the job's
+    /// stall_after, or else ten times its longest recent step or commit and at least 10m; 6h before
+    /// any step is timed]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     stall: Option<Duration>,
 }
@@ -31,7 +33,7 @@ pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
     }
     let listing = operate::ls(&args.folders, &options)?;
     if listing.roots.is_empty() {
-        events::warn("no root was found");
+        events::warn("no root was found; give a folder that has checkpoints in or below it");
     }
     out.report(&listing, |out| match args.prometheus {
         true => prometheus::write(&listing.roots, out.raw()),

@@ -30,57 +30,122 @@ use self::failure::Failure;
 use self::output::{Code, Output};
 use crate::Result;
 
-/// Looks at, checks and mends the checkpoints of a run.
+/// Inspects, exports and repairs the checkpoints of a job, and keeps the job running.
 ///
-/// Exit codes: 0 fine; 1 failure, damage found or roots differ; 2 wrong usage; 75 the job of `run`
-/// stopped, and can resume.
+/// A root is the folder that holds a job's checkpoints. A cursor is a number of finished steps:
+/// cursor 7 names the checkpoint saved after 7 steps. To commit is to save a checkpoint, and a
+/// saved one is also called a generation.
+///
+/// A checkpoint holds the state (what the next step needs), the artifacts (finished results, such
+/// as quantized layers) and the identity (the settings that must match for a resume).
+///
+/// In a root's path, a leading ~ is expanded and a URL is refused. rewind, repair, gc, push and
+/// pull refuse a root that a job is using. The other commands work beside the job.
+///
+/// Exit codes: 0 for success; 1 for a failure, damage or roots that differ; 2 for wrong usage,
+/// which includes a missing --yes with no terminal to ask on; 75 if the job of `run` stopped and
+/// can resume.
 #[derive(Parser)]
 #[command(name = "stepkeep", bin_name = "stepkeep", version)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
-    /// Print one JSON object instead of text
+    /// Print one JSON object instead of text. An error is printed as JSON too, and as text on
+    /// standard error
     #[arg(long, global = true)]
     json: bool,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Where the run stands, and what to do next
+    /// Show where a job stands, and what to do next
+    ///
+    /// Prints whether the job is running, its progress, the age of its last checkpoint, the time
+    /// left, its size on disk, and why its last attempt ended. It exits with 1 if it sees damage,
+    /// but reads very little: only `verify` can say that a root is intact.
     Status(status::Args),
-    /// One line for each root below some folders, with flags for what needs a person
+    /// List the roots below some folders, and flag those that need attention
+    ///
+    /// Prints one line for each root or group of ranks, at any depth, and changes nothing. The
+    /// flags are stalled, dead, failing, mirror behind, damaged and unreadable.
     Ls(ls::Args),
-    /// The generations, and the events with their times and sizes
+    /// Show a job's checkpoints, its events, and the numbers that its steps logged
+    ///
+    /// The events give each step's time, memory and CPU time, the bytes that each commit wrote and
+    /// reused, how long it blocked the job, and why each attempt ended.
     Log(log::Args),
-    /// The identity, devices, state and artifacts of a generation
+    /// Show what a checkpoint holds: its settings, devices, state and artifacts
     Show(show::Args),
-    /// Hash everything, and name what is damaged
+    /// Check every stored byte against its checksum, and name what is damaged
+    ///
+    /// Names each damaged file, with the artifacts and checkpoints that need it, and says where a
+    /// resume would start. It changes nothing, and exits with 1 if it finds damage.
     Verify(verify::Args),
-    /// Where two roots differ
+    /// Compare two roots: their settings, artifacts, state and logged numbers
+    ///
+    /// Artifacts are compared by checksum, and listed earliest step first. It exits with 1 if the
+    /// roots differ, and logged numbers do not count toward that. The text shortens long lists, and
+    /// --json has everything.
     Diff(diff::Args),
-    /// Write a tracked model as a Hugging Face folder, or copy the artifacts out
+    /// Copy a job's results out as files, or write its model as a Hugging Face folder
+    ///
+    /// Each artifact becomes a file, unless --base or --safetensors is given. Everything is
+    /// verified as it is copied, and no file appears until all are written.
     Export(export::Args),
-    /// Make a new root that goes on from any finished step, with other settings if need be
+    /// Make a new root that keeps a job's first steps, to redo the rest
+    ///
+    /// Give --at or --before, and then run the job with the new root. The old root stays as it is.
+    /// Files are hard-linked where possible, so a fork takes almost no time or space. A step's name
+    /// may be shortened to its end, if that fits only one step.
     Fork(fork::Args),
-    /// Make an earlier generation the head
+    /// Go back to an earlier checkpoint, and delete the later ones
+    ///
+    /// The earlier checkpoint is verified first. To keep the later steps, or to go back to a step
+    /// whose checkpoint is no longer kept, use `fork`.
     Rewind(rewind::Args),
-    /// Publish a whole generation when CURRENT is lost
+    /// Rebuild CURRENT, a root's list of checkpoints, when it is lost or damaged
+    ///
+    /// Lists the intact and the damaged checkpoints that are in the root, and asks which to resume
+    /// from. Those before it are kept, and those after it are deleted.
     Repair(repair::Args),
-    /// Remove what killed runs left
+    /// Free the disk space that killed jobs left behind
+    ///
+    /// Removes the files that no checkpoint needs, temporary files and old scratch space. It
+    /// deletes no checkpoint, and works on a full disk.
     Gc(gc::Args),
-    /// Ask the live run to stop at its next boundary
+    /// Ask a running job to save and stop once its current step ends
+    ///
+    /// It works from any host that shares the root. Under `stepkeep run`, the request is held while
+    /// the job loads, and the job is not started again.
     Stop(stop::Args),
-    /// Watch a run: progress, commits, workers, memory, CPU and GPU
+    /// Watch a job live: progress, logged numbers, commits, workers, memory, CPU and GPU
+    ///
+    /// Press q to quit. To a pipe, or with --json, it prints one frame.
     Top(top::Args),
     /// Start a job, and start it again after a crash, a kill or a stall
+    ///
+    /// For example: stepkeep run ckpt --stall 30m -- python quantize.py
+    ///
+    /// It exits with 0 when the job is done, with 75 if the job stopped and can resume, and with 1
+    /// if it gives up. SIGTERM, SIGINT, SIGUSR1 and SIGUSR2 are passed on to the job, which is then
+    /// not started again. For the stall limits, progress is a finished step, a tick (run.tick() in
+    /// Python) or a change of phase.
     Run(run::Args),
-    /// Upload what a mirror in S3-compatible storage lacks of a root
+    /// Upload a root to its mirror, a copy in a bucket or another folder
+    ///
+    /// Verifies the root, and uploads what the mirror lacks. It refuses a mirror that is ahead of
+    /// the root. If it uploads anything, a job that is using that mirror loses it.
     Push(copy::Args),
-    /// Fetch a root from its mirror, or heal it
+    /// Download a root from its mirror, or replace its damaged files from there
+    ///
+    /// Creates the root if it does not exist. The mirror is only read, so read-only credentials
+    /// will do.
     Pull(copy::Args),
-    /// Print the completion script for a shell
+    /// Print the tab completion script for a shell
+    ///
+    /// For example: source <(stepkeep completions bash)
     Completions {
-        /// The shell
+        /// The shell to complete in
         shell: clap_complete::Shell,
     },
 }

@@ -12,12 +12,14 @@ const DIGITS: usize = 12;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The checkpoint's folder
+    /// The root: the folder that holds the job's checkpoints. Of a group of ranks, name one, such
+    /// as ckpt/rank-0
     root: PathBuf,
-    /// The generation to publish: its cursor, or its manifest as the list shows it
+    /// The checkpoint to resume from: its number of finished steps, or its manifest as the list
+    /// shows it
     #[arg(long, value_name = "CURSOR", alias = "pick")]
     to: Option<String>,
-    /// Do not ask; without --to, publish the most recent
+    /// Do not ask. Without --to, pick the most recent intact checkpoint
     #[arg(long, short)]
     yes: bool,
 }
@@ -33,7 +35,7 @@ pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
     out.report(&repair, |out| {
         if let Some(head) = &repair.published {
             out.line(format!(
-                "published the generation after {} steps",
+                "repaired: a resume starts from the checkpoint after {} steps",
                 head.cursor
             ));
         }
@@ -49,7 +51,7 @@ fn list(
     }: &Repair,
     out: &mut Output,
 ) {
-    out.heading("whole generations");
+    out.heading("intact checkpoints");
     let rows = candidates.iter().map(|c| {
         row![
             c.cursor,
@@ -65,7 +67,7 @@ fn list(
     );
     for generation in damaged {
         out.heading(format!(
-            "damaged: the generation after {} steps",
+            "damaged: the checkpoint after {} steps",
             generation.cursor
         ));
         out.table("  ", generation.damage.iter().map(|damage| row![damage]));
@@ -89,12 +91,14 @@ fn pick(
     let wanted = match &args.to {
         Some(wanted) => wanted.to_lowercase(),
         None if args.yes => return Ok(0),
-        None => terminal::ask("Publish which cursor or manifest?").ok_or_else(|| {
-            refuse(
-                "nothing was changed; pick a generation with --to CURSOR",
-                Code::Failure,
-            )
-        })?,
+        None => terminal::ask("Resume from which one? Give its cursor or manifest:").ok_or_else(
+            || {
+                refuse(
+                    "nothing was changed; pick a checkpoint with --to CURSOR",
+                    Code::Failure,
+                )
+            },
+        )?,
     };
     let is_wanted = |c: &Candidate| {
         c.cursor.to_string() == wanted
@@ -108,15 +112,20 @@ fn pick(
     match matching[..] {
         [(0, head)] if damaged.iter().all(|other| other.cursor <= head.cursor) => Ok(0),
         [(position, _)] => {
-            let loss = "The later generations, whole or damaged, go for good";
+            let loss = "The later checkpoints, intact or damaged, are deleted for good";
             confirm(loss, args.yes).map(|()| position)
         }
         [] => Err(refuse(
-            &format!("{wanted:?} is none of the whole generations"),
+            &format!(
+                "{wanted:?} is none of the intact checkpoints; give a cursor or a manifest from \
+                 the list"
+            ),
             Code::Failure,
         )),
         _ => Err(refuse(
-            &format!("several have cursor {wanted}; give the manifest"),
+            &format!(
+                "several have cursor {wanted}; give the manifest of one, as the list shows it"
+            ),
             Code::Usage,
         )),
     }

@@ -8,12 +8,14 @@ use crate::{Result, operate};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The checkpoint's folder
+    /// The root: the folder that holds the job's checkpoints. Of a group of ranks, name one, such
+    /// as ckpt/rank-0
     root: PathBuf,
-    /// The retained generation that becomes the head
+    /// Go back to the checkpoint after this many steps. `stepkeep status` lists those that are
+    /// kept, as generations
     #[arg(long, value_name = "CURSOR")]
     to: usize,
-    /// Drop the later steps without asking
+    /// Do not ask before deleting the later checkpoints
     #[arg(long, short)]
     yes: bool,
 }
@@ -33,7 +35,10 @@ pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
     })?;
     if let Some(rewind) = rewind {
         out.report(&rewind, |out| match rewind.dropped.is_empty() {
-            true => out.line(format!("{} is the head already", rewind.to)),
+            true => out.line(format!(
+                "the checkpoint after {} steps is the newest already",
+                rewind.to
+            )),
             false => out.line(format!("rewound from {} to {}", rewind.from, rewind.to)),
         })?;
     }

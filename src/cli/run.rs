@@ -17,33 +17,39 @@ const PASSED: [Signal; 4] = [Signal::Term, Signal::Int, Signal::Usr1, Signal::Us
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The folder that the job checkpoints into
+    /// The root: the folder that the job saves its checkpoints in. The job must be given the same
+    /// one
     root: PathBuf,
     /// Give up after this many restarts [default: no limit]
     #[arg(long, value_name = "N")]
     max_restarts: Option<u32>,
-    /// Kill and restart the job after this long with no tick and no boundary, such as 30m
+    /// Kill and restart the job after this long with no progress between its first step and its
+    /// last, such as 30m. Allow time for a commit [default: off]
     #[arg(long, value_name = "DURATION", value_parser = stall)]
     stall: Option<Duration>,
-    /// Kill and restart the job after this long with no progress while it loads and restores
+    /// Kill and restart the job after this long with no progress before its first step, while it
+    /// loads, restores or waits for its mirror [default: off]
     #[arg(long, value_name = "DURATION", value_parser = stall)]
     stall_loading: Option<Duration>,
-    /// Kill and restart the job after this long with no progress while it writes its output
+    /// Kill and restart the job after this long with no progress after its last step, while it
+    /// writes its output [default: off]
     #[arg(long, value_name = "DURATION", value_parser = stall)]
     stall_export: Option<Duration>,
-    /// Give up after this many attempts in a row with no new commit [default: 3]
+    /// Give up after this many attempts in a row that save no new checkpoint [default: 3]
     #[arg(long, value_name = "N")]
     patience: Option<NonZeroU32>,
-    /// Give up once the root has been busy, or the mirror out of reach, for this long [default: 1h]
+    /// Give up once another job has held the root, or the mirror has been unreachable, for this
+    /// long [default: 1h]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     max_wait: Option<Duration>,
-    /// In a Slurm batch job: requeue it if its allocation ends before its work does
+    /// In a Slurm batch job: requeue the job if its allocation ends before its work does
     #[arg(long)]
     requeue: bool,
-    /// A shell command to run on giving up; it gets STEPKEEP_ROOT and STEPKEEP_REASON
+    /// A shell command to run on giving up, or if the job cannot be started. It gets the variables
+    /// STEPKEEP_ROOT and STEPKEEP_REASON, and at most 5 minutes
     #[arg(long, value_name = "COMMAND")]
     on_give_up: Option<OsString>,
-    /// The job, with its arguments
+    /// The job's command and its arguments, after --
     #[arg(last = true, required = true)]
     command: Vec<OsString>,
 }
@@ -51,7 +57,10 @@ pub(super) struct Args {
 fn stall(text: &str) -> Result<Duration> {
     let limit = Some(parse_duration(text)?).filter(|limit| !limit.is_zero());
     limit.ok_or_else(|| {
-        Error::invalid("every job would be stalled at once; leave --stall out to turn it off")
+        Error::invalid(
+            "with a limit of 0, every job would be stalled at once; leave the flag out to turn \
+             it off",
+        )
     })
 }
 

@@ -13,9 +13,10 @@ const CHARS_SHOWN: usize = 100;
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The checkpoint's folder
+    /// The root: the folder that holds the job's checkpoints. Of a group of ranks, name one, such
+    /// as ckpt/rank-0
     root: PathBuf,
-    /// A retained generation, instead of the newest
+    /// Show the checkpoint after this many steps, which must still be kept [default: the newest]
     #[arg(long, value_name = "CURSOR")]
     at: Option<usize>,
 }

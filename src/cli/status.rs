@@ -14,7 +14,7 @@ use crate::{Result, StopReason};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The checkpoint's folder
+    /// The root: the folder that holds the job's checkpoints, or the folder of a group of ranks
     root: PathBuf,
 }
 

@@ -9,12 +9,13 @@ use crate::{Error, Result, parse_duration};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The checkpoint's folder
+    /// The root: the folder that holds the job's checkpoints, or the folder of a group of ranks
     root: PathBuf,
-    /// Return only once the run has ended, and show how
+    /// Wait until the job has ended, and then show its status
     #[arg(long)]
     wait: bool,
-    /// Wait, but fail if the job is still running after this long, such as 10m. It is not killed
+    /// Like --wait, but exit with 1 if the job is still running after this long, such as 10m. The
+    /// job is not killed, and the request to stop stands
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
 }
@@ -40,7 +41,7 @@ pub(super) fn run(args: &Args, out: &mut Output) -> Result<Code> {
         )));
     }
     let asked = format!(
-        "asked pid {} on {} to stop at its next boundary",
+        "asked pid {} on {} to stop once its current step ends",
         holder.pid, holder.host
     );
     out.report(&holder, |out| out.line(asked))?;

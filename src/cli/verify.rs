@@ -12,7 +12,7 @@ use crate::operate::{self, Verification};
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The checkpoint's folder
+    /// The root: the folder that holds the job's checkpoints, or the folder of a group of ranks
     root: PathBuf,
 }
 
@@ -36,7 +36,7 @@ fn describe(found: &Verification, root: &str, out: &mut Output) {
     match found.damage.len() {
         0 if found.resume_at.is_none() => out.styled(
             &Style::new().red().bold(),
-            "damaged: the ranks have no generation in common",
+            "damaged: no checkpoint is common to all ranks",
         ),
         0 => {
             let (objects, generations) = (

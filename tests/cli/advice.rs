@@ -207,7 +207,7 @@ fn errors_under_json_are_json_and_still_on_standard_error() {
         ),
         ("status lost", 1, "corrupt", "CURRENT is missing"),
         ("repair root", 1, "invalid", "needs no repair"),
-        ("repair lost", 1, "failed", "pick a generation"),
+        ("repair lost", 1, "failed", "pick a checkpoint"),
         ("rewind root --to 1", 2, "usage", "pass --yes"),
         ("rewind root", 2, "usage", "--to <CURSOR>"),
         ("statsu root", 2, "usage", "unrecognized subcommand"),

@@ -64,7 +64,7 @@ fn rewind_asks_first_and_the_job_goes_on_from_there() {
     );
     place
         .run("rewind root --to 5")
-        .says(0, &["is the head already"]);
+        .says(0, &["is the newest already"]);
     place
         .run("rewind root --to 7 --yes")
         .says(1, &["it retains 5; 4; 3"]);
@@ -116,7 +116,7 @@ fn rewind_collects_although_an_older_generation_is_damaged() {
     fs::remove_file(place.path("root/CURRENT")).unwrap();
     place
         .run("repair root --yes")
-        .says(0, &["published the generation after 4"]);
+        .says(0, &["a resume starts from the checkpoint after 4"]);
 }
 
 #[test]
@@ -138,7 +138,7 @@ fn repair_lists_the_whole_generations_and_publishes_the_one_picked() {
     place.run("repair root").says(
         1,
         &[
-            "whole generations cursor written manifest 2 20",
+            "intact checkpoints cursor written manifest 2 20",
             "--to CURSOR",
         ],
     );
@@ -152,13 +152,13 @@ fn repair_lists_the_whole_generations_and_publishes_the_one_picked() {
     assert_eq!(cursors, [2, 1]);
     place
         .run("repair root --to 3 --yes")
-        .says(1, &["none of the whole generations"]);
+        .says(1, &["none of the intact checkpoints"]);
     place
         .run("repair root --to 2")
         .says(2, &["after 3 steps", "\"layer.7\" from step 2", "--yes"]);
     place
         .run("repair root --to 1")
-        .says(2, &["go for good", "--yes"]);
+        .says(2, &["deleted for good", "--yes"]);
     assert!(place.objects() == before && fs::read(place.path("root/CURRENT")).unwrap().is_empty());
 
     assert_eq!(
@@ -181,9 +181,12 @@ fn repair_works_on_every_kind_of_root_that_lost_current() {
     for (kind, cursor) in [(Kind::Stopped, 3), (Kind::Killed, 3), (Kind::Finished, 5)] {
         let place = Place::new(kind);
         fs::remove_file(place.path("root/CURRENT")).unwrap();
-        place
-            .run("repair root --yes")
-            .says(0, &[&format!("published the generation after {cursor}")]);
+        place.run("repair root --yes").says(
+            0,
+            &[&format!(
+                "a resume starts from the checkpoint after {cursor}"
+            )],
+        );
         assert_eq!(place.finish(), (cursor..5).collect::<Vec<_>>());
     }
     let live = Place::new(Kind::Live);
@@ -215,7 +218,7 @@ fn gc_frees_what_its_dry_run_says_and_nothing_else() {
     let before = place.objects();
     place
         .run("gc root")
-        .says(1, &["all stay, because a generation is damaged"]);
+        .says(1, &["all stay, because a checkpoint is damaged"]);
     assert_eq!(place.objects(), before);
 }
 

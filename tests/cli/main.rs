@@ -142,7 +142,7 @@ fn every_command_answers_on_every_kind_of_root() {
                 (0, "wrote 6"),
                 (0, "wrote 6"),
                 (0, "wrote 10"),
-                (0, "is damaged, so 2 is used"),
+                (0, "is damaged, so the one after 2 is used"),
             ],
         ),
         ("repair root --yes", [WHOLE; 5]),

@@ -181,7 +181,7 @@ fn show_has_the_identity_the_tree_and_the_artifacts_with_control_characters_esca
     );
     place
         .run("show root --at 9")
-        .says(1, &["no generation after 9 steps; it retains 5; 4"]);
+        .says(1, &["no checkpoint after 9 steps; it retains 5; 4"]);
 }
 
 #[test]

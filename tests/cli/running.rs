@@ -312,7 +312,7 @@ fn bad_command_lines_are_refused_at_once() {
         .says(2, &["is not a duration"]);
     place
         .run("run root --stall 0s -- true")
-        .says(2, &["leave --stall out"]);
+        .says(2, &["leave the flag out"]);
     place
         .run("run root -- ./absent")
         .says(1, &["cannot start ./absent"]);

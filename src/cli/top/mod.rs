@@ -28,7 +28,7 @@ const PAGE: Rect = Rect::new(0, 0, 100, 30);
 
 #[derive(clap::Args)]
 pub(super) struct Args {
-    /// The checkpoint's folder
+    /// The root: the folder that holds the job's checkpoints, or the folder of a group of ranks
     root: PathBuf,
 }
 
