@@ -31,7 +31,8 @@ pub enum Error {
     /// Another writer took the root or its mirror over. This one can no longer publish or delete.
     #[error("this run lost its lease on {}: {}", root.display(), match is_mirror(root) {
         true => "another run, or a push, has taken the mirror; once that has ended, run the job again",
-        false => "another writer took the root over, or it was removed",
+        false => "another writer took the root over, or it was removed; `stepkeep status` shows \
+             whether another run has it",
     })]
     #[non_exhaustive]
     Fenced {
@@ -61,7 +62,7 @@ pub enum Error {
         root: PathBuf,
         /// Every damaged file that was found.
         damage: Vec<Damage>,
-        /// How to save the steps before the damage, if no generation is whole.
+        /// What to do, such as how to save the steps before the damage.
         advice: Option<String>,
     },
 
@@ -221,6 +222,14 @@ impl Error {
     pub(crate) fn noting(mut self, note: &str) -> Self {
         if let Self::Storage { action: text, .. } | Self::Invalid { message: text } = &mut self {
             *text = format!("{text} ({note})");
+        }
+        self
+    }
+
+    /// Says what to do about damage. Other errors stay as they are.
+    pub(crate) fn advising(mut self, text: &str) -> Self {
+        if let Self::Corrupt { advice, .. } = &mut self {
+            *advice = Some(text.into());
         }
         self
     }

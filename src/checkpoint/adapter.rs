@@ -82,7 +82,8 @@ pub trait Adapter {
     /// Any error ends the run before its first step. The default is [`Error::Invalid`].
     fn replay(&mut self, _replay: Replay) -> Result<()> {
         Err(Error::invalid(
-            "the run is to replay, and its adapter does not implement `replay`",
+            "this fork must replay its kept steps, but its adapter does not implement `replay`; \
+             implement that, or fork at a step whose checkpoint is still kept",
         ))
     }
 
@@ -102,7 +103,8 @@ pub trait Adapter {
         _size: usize,
     ) -> Result<Capture<Self::State>> {
         Err(Error::invalid(
-            "the run is to reshard, and its adapter does not implement `reshard`",
+            "the number of ranks has changed, but the adapter does not implement `reshard`; \
+             implement that, or resume with the earlier number of ranks",
         ))
     }
 

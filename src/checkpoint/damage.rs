@@ -16,7 +16,8 @@ pub(super) fn report_fallback(
         name_steps(&mut damage, plan);
         let reason = events::list(&damage);
         let message = format!(
-            "the generation after {damaged} steps is damaged, so {cursor} is used: {reason}"
+            "the checkpoint after {damaged} steps is damaged, so the one after {cursor} is used: \
+             {reason}"
         );
         let event = Event::new("checkpoint_fallback", cursor, message);
         report(

@@ -92,7 +92,9 @@ impl Stage {
             Self::Open(..) => Err(Error::invalid(
                 "the checkpoint was used before it was started",
             )),
-            Self::Closed => Err(Error::invalid("the checkpoint is closed")),
+            Self::Closed => Err(Error::invalid(
+                "the checkpoint is closed, as its run has ended; open the root again to go on",
+            )),
         }
     }
 }

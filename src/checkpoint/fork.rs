@@ -142,8 +142,8 @@ impl<'a> Parent<'a> {
         if (gaps.iter()).any(|gap| gap.cause == Cause::Unrecorded && gap.contains(at)) {
             events::warn(
                 "stepkeep 0.1.0 ran these steps, and did not note which artifacts later steps \
-                 replaced or removed. Their order shows none; if the job does that, see with \
-                 `stepkeep show` that the fork lacks nothing",
+                 replaced or removed. If your job replaces or removes artifacts, check with \
+                 `stepkeep show` that the fork has all that it needs",
             );
         }
         gaps.retain(|gap| gap.cause == Cause::Unrecorded || gap.last < at);

@@ -60,7 +60,9 @@ impl Mirroring {
         let surplus = mirror.retain(retention);
         if !surplus.is_empty() {
             events::warn(&format!(
-                "this run keeps fewer generations than the last, so its first commit drops those after these steps from {}: {}",
+                "this run keeps fewer checkpoints than the last, so its first commit drops those \
+                 after these steps from {}: {}; to keep them, stop now and raise keep_last or set \
+                 keep_every",
                 mirror.address(),
                 events::list(&surplus)
             ));
@@ -184,7 +186,9 @@ impl Mirroring {
         let (address, mirrored) = (uploader.address(), uploader.mirrored());
         let cursor = reporter.progress.stats().durable();
         let has = match mirrored.unwrap_or(0) {
-            steps if steps == cursor as u64 => "it lacks older generations, or objects".into(),
+            steps if steps == cursor as u64 => {
+                "it lacks older checkpoints, or some of their files".into()
+            }
             steps => format!("it holds {steps} of the {cursor} steps that are durable here"),
         };
         let why = uploader

@@ -362,7 +362,9 @@ impl Session {
         self.await_commit(adapter, true)?;
         self.tolerate(self.committer.await_late_check())?;
         let durable = self.handle.stats().durable();
-        let note = format!("only {durable} steps are durable, and the next boundary tries again");
+        let note = format!(
+            "only {durable} steps are durable, and the commit is tried again after the next step"
+        );
         let failure = self.failure.as_ref().filter(|error| !self.tolerates(error));
         failure.map_or(Ok(()), |error| Err(error.duplicate().noting(&note)))
     }
@@ -480,7 +482,8 @@ impl Session {
             Err(error) if self.tolerates(error) => {
                 let durable = self.handle.stats().durable();
                 events::warn(&format!(
-                    "{error}; going on with {durable} steps durable, to try again at the next boundary"
+                    "{error}; going on with {durable} steps durable, to try again after the next \
+                     step"
                 ));
                 Ok(())
             }

@@ -120,7 +120,8 @@ fn describe<P>(root: &Root, path: &Path, found: Option<Found<P>>) -> Result<(Sna
     report_fallback(passed_over, cursor, &plan, |event| event.trace());
     if notes.world_size.is_some() && !History::open(root.clone())?.is_agreed(cursor) {
         events::warn(&format!(
-            "{} holds {cursor} steps, which the other ranks may not",
+            "{} holds {cursor} steps, which the other ranks may not have saved, so the group may \
+             resume from an earlier step",
             path.display()
         ));
     }

@@ -31,7 +31,7 @@ impl StepLog {
         limits::check_name("the name of a logged number", name)?;
         let Some(running) = self.position else {
             return Err(Error::invalid(format!(
-                "{name:?} cannot be logged, since no step is running"
+                "{name:?} cannot be logged, since no step is running; log it inside a step"
             )));
         };
         let position = position.unwrap_or(running);

@@ -146,7 +146,8 @@ impl Driver {
             "an unknown error".into()
         };
         Err(Error::device(format!(
-            "the CUDA driver's {function} failed with {name} ({status})"
+            "the CUDA driver's {function} failed with {name} ({status}); check that `nvidia-smi` \
+             works here"
         )))
     }
 }

@@ -25,7 +25,9 @@ pub(crate) struct Placement {
 pub(crate) fn check_map(map: &[(Device, Device)]) -> Result<()> {
     for (position, (from, to)) in map.iter().enumerate() {
         if map[..position].iter().any(|(earlier, _)| earlier == from) {
-            return Err(Error::invalid(format!("device_map names {from} twice")));
+            return Err(Error::invalid(format!(
+                "device_map names {from} twice; give each device one target"
+            )));
         }
         if [from, to]
             .iter()
@@ -57,7 +59,8 @@ impl Placement {
         for (from, to) in map {
             if placement.by_rule(to) != *to {
                 return Err(Error::device(format!(
-                    "device_map takes {from} to {to}, which this run does not have"
+                    "device_map takes {from} to {to}, which this run does not have; indexes \
+                     count from 0 within CUDA_VISIBLE_DEVICES"
                 )));
             }
             // A job is restarted with the same map, which must not move on what it has moved once.

@@ -127,7 +127,10 @@ impl Topology {
         for (role, _) in self.pools() {
             check_name("the role of a device pool", role)?;
             if !roles.insert(role) {
-                let message = format!("there are two device pools for the role {role:?}");
+                let message = format!(
+                    "there are two device pools for the role {role:?}; give each pool a role of \
+                     its own"
+                );
                 return Err(Error::invalid(message));
             }
         }

@@ -65,8 +65,8 @@ impl Deferred {
     pub(super) fn check_unfailed(&self) -> Result<()> {
         match lock(&self.0).failed {
             true => Err(Error::invalid(
-                "deferred work of this run has failed, so its state cannot be trusted; \
-                 start again from the last commit",
+                "deferred work of this run has failed, so its state cannot be trusted; start \
+                 again from the last commit, by running the job again",
             )),
             false => Ok(()),
         }

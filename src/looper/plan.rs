@@ -76,7 +76,9 @@ impl Plan {
             limits::check_name("the kind of a step", &step.kind)?;
             limits::check_name("the name of a step", &step.name)?;
             if !seen.insert(step) {
-                return Err(Error::invalid(format!("the plan has {step} twice")));
+                return Err(Error::invalid(format!(
+                    "the plan has {step} twice; give each step a name of its own"
+                )));
             }
         }
         Ok(Self { steps })

@@ -114,7 +114,9 @@ impl FromStr for Address {
                 "is not like {FORMS}; name a server in AWS_ENDPOINT_URL"
             )),
             Some(Scheme::File) => refuse("names a host; write file:///path, or just the path"),
-            Some(_) if !is_bucket => refuse("has no valid name of a bucket"),
+            Some(_) if !is_bucket => {
+                refuse("has no valid name of a bucket; write it like s3://bucket/prefix")
+            }
             Some(scheme) => Self::new(scheme, bucket, prefix, text),
         }
     }

@@ -219,7 +219,7 @@ impl Mirror {
     }
 
     pub(super) fn changing_too_fast(&self) -> Error {
-        self.busy("a run that replaces its generations faster than they can be read")
+        self.busy("a run that replaces its checkpoints faster than they can be read")
     }
 
     pub(super) fn busy(&self, holder: &str) -> Error {
@@ -231,7 +231,10 @@ impl Mirror {
     }
 
     pub(super) fn condition_refused(&self) -> Error {
-        self.head_error("the server refuses a conditional put whose condition holds")
+        self.head_error(
+            "the server refuses a conditional put whose condition holds; use one that honours \
+             If-Match and If-None-Match",
+        )
     }
 
     pub(super) fn head_error(&self, why: &str) -> Error {

@@ -81,7 +81,10 @@ impl Watch {
         };
         match sync::spawn("stepkeep-watch", work) {
             Ok(_) => watch.monitor = Some((sender, ended)),
-            Err(error) => events::warn(&format!("cannot watch this run: {error}")),
+            Err(error) => events::warn(&format!(
+                "cannot watch this run: {error}; it goes on, but `stepkeep status` and `stepkeep \
+                 top` will show less"
+            )),
         }
         watch
     }

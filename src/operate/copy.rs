@@ -107,7 +107,8 @@ pub(super) fn same_job<'a>(
         differences.extend(their_notes.other_lineage(&own_notes));
         differences.extend(differences::compare_plans(&theirs.plan, &own.plan));
         let advice = format!(
-            "{address} holds another job than {}; for a change that is allowed, run the job with its mirror",
+            "{address} holds another job than {}; check both paths. If the job's settings were \
+             changed with allow_changes, run the job with its mirror instead",
             root.path.display()
         );
         match differences.is_empty() {

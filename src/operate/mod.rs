@@ -100,7 +100,7 @@ fn read_steadily_by<T>(
         }
     }
     Err(Error::not_found(format!(
-        "the run in {} replaces its generations faster than they can be read; stop it first",
+        "the run in {} replaces its checkpoints faster than they can be read; stop it first",
         root.path.display()
     )))
 }

@@ -129,12 +129,15 @@ fn fetch(
     }
     let Some(head) = head else {
         refuse_damage(recovery.root(), &passed_over)?;
-        return Err(Error::not_found("the mirror was emptied while it was read"));
+        return Err(Error::not_found(
+            "the mirror was emptied while it was read; check that nothing else writes to it, and \
+             pull again",
+        ));
     };
     for (cursor, damage) in passed_over {
         let damage = events::list(&damage);
         events::warn(&format!(
-            "the generation after {cursor} steps is damaged: {damage}"
+            "the checkpoint after {cursor} steps is damaged: {damage}"
         ));
     }
     Ok(Some((head, older)))

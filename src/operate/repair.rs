@@ -58,7 +58,7 @@ pub fn repair(
     let (found, damaged): (Vec<_>, Vec<_>) = all.partition(|c| c.damage.is_empty());
     if found.is_empty() {
         let nothing = format!(
-            "{} holds no generation; start in a new root",
+            "{} holds no checkpoint to repair it from; start in a new root",
             root.path.display()
         );
         let newest = damaged.into_iter().next();

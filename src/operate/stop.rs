@@ -59,7 +59,9 @@ fn ask(root: &Path, wait: Option<Duration>) -> Result<Holder> {
             (member_roots(root)?.into_iter())
                 .try_for_each(|m| History::open_existing(m).map(drop))?;
             let root = root.path.display();
-            return Err(Error::not_found(format!("no run is live in {root}")));
+            return Err(Error::not_found(format!(
+                "no run is live in {root}, so there is nothing to stop"
+            )));
         }
     };
     // A job in Slurm's queue would not put the request on record until its next allocation.

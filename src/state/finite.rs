@@ -11,8 +11,12 @@ pub(crate) fn check_finite(tree: &Value, abort: AbortCheck) -> Result<()> {
 }
 
 fn check(value: &Value, place: &Place, abort: AbortCheck) -> Result<()> {
-    let refuse =
-        |what| Err(place.error(format_args!("{what}, so check_finite refuses the commit")));
+    let refuse = |what| {
+        Err(place.error(format_args!(
+            "{what}, so check_finite refuses the commit; earlier checkpoints are kept, so fix \
+             the cause and run the job again"
+        )))
+    };
     match value {
         Value::Float(float) if !float.is_finite() => refuse(format!("is {float}")),
         Value::Tensor(tensor) => {

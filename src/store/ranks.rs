@@ -95,7 +95,7 @@ pub(crate) fn other_layout(place: &Path, stored_has_ranks: bool) -> Error {
             text(!stored_has_ranks),
         )],
         advice: format!(
-            "resume {} as it was started, or use another place",
+            "resume {} as it was started, with or without a group of ranks, or use another place",
             place.display()
         ),
     }
@@ -103,6 +103,11 @@ pub(crate) fn other_layout(place: &Path, stored_has_ranks: bool) -> Error {
 
 /// The error for a path at which no run has ever started.
 pub(super) fn no_root(root: &Root) -> Error {
-    let absent = || Error::not_found(format!("{} is not a stepkeep root", root.path.display()));
+    let absent = || {
+        Error::not_found(format!(
+            "{} is not a stepkeep root; give the folder that the job saves its checkpoints in",
+            root.path.display()
+        ))
+    };
     refusal_of_ranks(root).unwrap_or_else(absent)
 }

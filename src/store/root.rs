@@ -27,7 +27,9 @@ impl Root {
     /// its symbolic links if it exists, so that the paths we hand out have one spelling.
     pub(crate) fn new(path: &Path, env: Env) -> Result<Self> {
         if path.as_os_str().is_empty() {
-            return Err(Error::invalid("the root's path is empty"));
+            return Err(Error::invalid(
+                "the root's path is empty; give a folder for the checkpoints",
+            ));
         }
         let path = match optional(env.disk.resolve(path)).at("open the root", path)? {
             Some(resolved) => resolved,
@@ -56,7 +58,10 @@ impl Root {
 
     /// A name for a folder or a file that is never used twice.
     pub(crate) fn new_token(&self) -> Result<String> {
-        let bits = self.host.random().at("draw a name in", &self.path)?;
+        let bits = self
+            .host
+            .random()
+            .at("make a random file name in", &self.path)?;
         Ok(format!("{TOKEN_PREFIX}{bits:032x}"))
     }
 

@@ -35,7 +35,8 @@ impl<T> ProcessLocal<T> {
 
 fn forked(pid: u32) -> Error {
     Error::invalid(format!(
-        "this run belongs to process {pid}; a forked child cannot use it"
+        "this run belongs to process {pid}; a forked child cannot use it, so make this call in \
+         the parent process"
     ))
 }
 

@@ -46,7 +46,8 @@ impl Trend {
         }
         self.warned = true;
         Some(format!(
-            "memory may run out: it grows by {} a step, and the {} that are left last until step {last} of {steps}",
+            "memory may run out: it grows by {} a step, and the {} that are left last until step \
+             {last} of {steps}; look for something that each step keeps alive",
             size(rise),
             size(room)
         ))
@@ -70,7 +71,8 @@ mod tests {
 
     #[test]
     fn warns_once_and_early_of_a_leak_that_will_not_fit() {
-        let message = "memory may run out: it grows by 1.0 GiB a step, and the 25.0 GiB that are left last until step 29 of 30";
+        let message = "memory may run out: it grows by 1.0 GiB a step, and the 25.0 GiB that are \
+                       left last until step 29 of 30; look for something that each step keeps alive";
         assert_eq!(warnings(39, |step| 10 + step), [(4, message.into())]);
         assert_eq!(warnings(40, |step| 10 + step), []);
     }

@@ -103,7 +103,7 @@ impl Worker {
             let holder = Ticket(device.holder.load(SeqCst));
             if holder == ticket {
                 return Err(Error::invalid(format!(
-                    "this worker holds device {index} already"
+                    "this worker holds device {index} already; release it before locking it again"
                 )));
             }
             let is_taken =

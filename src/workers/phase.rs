@@ -79,7 +79,8 @@ impl Board {
             }
         }
         Err(Error::invalid(format!(
-            "the board has no room for the phase {name:?}: {PHASES} are named already"
+            "the board has no room for the phase {name:?}: {PHASES} are named already; reuse a \
+             few names, with no step numbers in them"
         )))
     }
 }

@@ -27,7 +27,8 @@ use crate::sys::sync::lock;
 use crate::{Error, Result, events};
 
 /// A commit that neither succeeded nor failed leaves the writer in an unknown state.
-const PANICKED: &str = "a commit panicked; start again from the last durable one";
+const PANICKED: &str =
+    "a commit panicked; run the job again, and it resumes from the last saved checkpoint";
 
 /// Owns the writer, and the artifacts that wait for a commit. It has at most one commit in flight.
 pub(crate) struct Committer {
@@ -339,7 +340,9 @@ impl Shared {
         (self.on_commit)(event, head);
         if let Some(shortage) = shortage {
             let root = self.root.path.display();
-            events::warn(&format!("{root} may fill up: {shortage}"));
+            events::warn(&format!(
+                "{root} may fill up: {shortage}; free some space, or a later commit may fail"
+            ));
         }
         Ok(durable)
     }

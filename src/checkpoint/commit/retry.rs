@@ -45,8 +45,8 @@ pub(super) fn add_capture(
         });
         if !in_doubt.is_empty() {
             events::warn(&format!(
-                "these artifacts of a failed commit are stored although the next capture lacks \
-                 them, since the job had no handles to them: {}",
+                "a commit failed, and the job did not list its artifacts again; they are stored \
+                 all the same, so remove any that you meant to drop: {}",
                 events::list(&in_doubt)
             ));
         }
@@ -125,7 +125,8 @@ pub(super) fn secure(changes: &mut Changes, budget: usize, may_move: bool, write
             Source::Owned(blob) if copied => room -= blob.len(),
             Source::Borrowed(blob) if !may_move => put.expect = blob.digest(writer.root()).ok(),
             Source::Borrowed(_) | Source::Streamed(_) => {
-                let why = "its commit failed, and it is above the staging budget; give it again";
+                let why = "its commit failed, and it is above the staging budget, so no copy was kept; \
+                     save the artifact again";
                 put.source = Source::Refused(why.into());
             }
             _ => {}
@@ -141,7 +142,9 @@ pub(super) fn secure(changes: &mut Changes, budget: usize, may_move: bool, write
         {
             match artifact_file::digest(writer.root(), writer.hashers(), path) {
                 Ok(digest) => *expect = Some(digest),
-                Err(error) => *source = Source::Refused(format!("{error}; give it again")),
+                Err(error) => {
+                    *source = Source::Refused(format!("{error}; save the artifact again"))
+                }
             }
         }
     }
@@ -153,8 +156,9 @@ pub(super) fn refuse_changed(changes: &mut Changes, root: &Root) -> Result<()> {
         if let (Some(digest), Source::Borrowed(blob)) = (put.expect, &put.source)
             && digest != blob.digest(root)?
         {
-            put.source =
-                Source::Refused("it changed after its commit failed; give it again".into());
+            put.source = Source::Refused(
+                "it changed after its commit failed; save the artifact again".into(),
+            );
         }
         put.expect = None;
     }

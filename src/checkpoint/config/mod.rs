@@ -419,7 +419,8 @@ impl Config {
         } = self.retention;
         if keep_last < 2 {
             return Err(Error::invalid(format!(
-                "keep_last is {keep_last}; it must be at least 2, to leave a generation to fall back to"
+                "keep_last is {keep_last}; it must be at least 2, to leave an older checkpoint \
+                 to fall back to"
             )));
         }
         if keep_every == Some(0) {
@@ -428,7 +429,8 @@ impl Config {
         (self.allow_changes.iter().chain(&self.per_rank)).try_for_each(|p| check_pattern(p))?;
         if !self.device_map.is_empty() && self.device_check != DeviceCheck::Any {
             return Err(Error::invalid(format!(
-                "device_map needs the device check `any`, not `{}`",
+                "device_map needs the device check `any`, not `{}`; set the device check to \
+                 `any`, or leave device_map out",
                 self.device_check
             )));
         }

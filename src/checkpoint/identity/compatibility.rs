@@ -179,9 +179,12 @@ impl Compatibility<'_> {
             () if found.refused.iter().any(|d| d.path() == WORLD_SIZE) => RESHARD_HINT,
             () if found.refused.iter_mut().any(is_ours) => "",
             () if plan.is_empty() => {
-                "; a change that cannot alter the result can be allowed by its path"
+                "; a change that cannot alter the result can be allowed by its path, with \
+                 allow_changes"
             }
-            () if keeps_finished => "; to change the steps that are left, allow the path `plan`",
+            () if keeps_finished => {
+                "; to change the steps that are left, allow the path `plan` in allow_changes"
+            }
             () => "; finished steps cannot change, but `stepkeep fork` goes back to before them",
         };
         let place = place.display();
@@ -196,9 +199,9 @@ fn needs_replay(place: &Path, reused: u64) -> Error {
     Error::Mismatch {
         differences: vec![Difference::new("replay", stored, current)],
         advice: format!(
-            "{} is a fork that has the results of those steps, but not the state after them. Make \
-             the loop skip the work of a reused step and set `replay`, or fork at a cursor that is \
-             retained",
+            "{} is a fork that has the results of those steps, but not the state after them. \
+             Make the loop skip the work of a reused step and set `replay`, or fork at a step \
+             whose checkpoint is still kept (`stepkeep status` lists those as generations)",
             place.display()
         ),
     }

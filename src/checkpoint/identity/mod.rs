@@ -124,7 +124,10 @@ fn canonical(value: Value, path: &str) -> Result<Value> {
                 let key = key_text(&key);
                 let path = format!("{path}.{key}");
                 if entries.insert(key, canonical(value, &path)?).is_some() {
-                    return Err(Error::invalid(format!("two keys both read as {path}")));
+                    return Err(Error::invalid(format!(
+                        "two keys both read as {path}, since an identity's keys are compared as \
+                         text; rename one"
+                    )));
                 }
             }
             sorted_map(entries)

@@ -113,7 +113,7 @@ impl Agreement {
             local.mirroring.note(newest.listed);
         }
         (local.reporter.progress).update(|stats| stats.durable = cursor);
-        let message = format!("all {ranks} ranks hold {cursor}");
+        let message = format!("all {ranks} ranks have saved {cursor} steps");
         let event = Event::new("checkpoint_agreed", cursor as u64, message);
         local.reporter.journal.record(&event);
     }
@@ -125,7 +125,8 @@ impl Agreement {
         {
             // The generation is durable all the same, and the next commit records it.
             events::warn(&format!(
-                "{error}; it was only to note that all ranks hold {}",
+                "{error}; nothing is lost, as this write only noted that all ranks have saved {} \
+                 steps",
                 self.agreed
             ));
         }

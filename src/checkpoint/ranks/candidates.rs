@@ -94,11 +94,8 @@ impl Candidates {
                 .map(|(cursor, _)| cursor.to_string())
                 .collect();
             let problem = match cursors.is_empty() {
-                true => "holds no generation, though the ranks had agreed on one".into(),
-                false => format!(
-                    "holds {}, none of which every rank has from one attempt",
-                    cursors.join(", ")
-                ),
+                true => "holds no checkpoint, though all ranks had saved one".into(),
+                false => format!("has checkpoints after steps {}", cursors.join(", ")),
             };
             Damage::new(rank_name(rank), problem)
         };
@@ -110,7 +107,10 @@ impl Candidates {
         let damage = named.into_iter().map(describe).collect();
         // Every rank comes to this same error.
         collective.end();
-        Err(root.parent()?.corrupt(damage))
+        let advice = "no checkpoint is common to all ranks (it must be of one step, and saved by one \
+                      attempt); restore the ranks' folders from a mirror or a copy, or start in a \
+                      new root";
+        Err(root.parent()?.corrupt(damage).advising(advice))
     }
 
     /// The cursors that the ranks had agreed on, and give up by going on from `cursor`.
@@ -126,8 +126,8 @@ fn refuse_strays(own: &Root) -> Result<()> {
     let folder = own.parent()?;
     for (rank, root) in rank_roots(&folder)? {
         if History::open(root)?.has_agreed() {
-            let problem = "holds an agreed generation, but that rank now runs elsewhere; give each \
-                           machine its earlier ranks, or move the ranks' folders";
+            let problem = "holds a checkpoint of the group, but that rank now runs elsewhere; give each \
+                 machine its earlier ranks, or move the ranks' folders";
             return Err(folder.corrupt(vec![Damage::new(rank_name(rank), problem)]));
         }
     }

@@ -32,7 +32,7 @@ impl Collective {
         let (rank, size) = (group.rank(), group.size());
         if rank >= size {
             return Err(Error::invalid(format!(
-                "a group of {size} has no rank {rank}"
+                "a group of {size} has no rank {rank}; ranks count from 0"
             )));
         }
         Ok(Self(Some(Link {
@@ -129,7 +129,8 @@ impl Link {
     fn gather(&self, message: &Message<impl Serialize>) -> Result<Vec<Vec<u8>>> {
         if let Some(why) = &self.ended {
             return Err(Error::invalid(format!(
-                "the run has already ended on the other ranks: {why}"
+                "rank {} cannot go on: the run has already ended on the other ranks: {why}",
+                self.rank
             )));
         }
         let message = serde_json::to_vec(message).map_err(Error::internal)?;
@@ -142,7 +143,8 @@ impl Link {
         if messages.len() != self.size {
             let (count, size) = (messages.len(), self.size);
             return Err(Error::invalid(format!(
-                "all_gather gave {count} messages for {size} ranks"
+                "all_gather gave {count} messages for {size} ranks; it must return one from each \
+                 rank"
             )));
         }
         for (rank, message) in messages.iter().enumerate() {
@@ -153,7 +155,8 @@ impl Link {
         }
         let value = |(rank, message)| {
             let reason = match message {
-                Some(Message::At(at, _)) if at != place => format!("it is at {at}, and rank {} at {place}", self.rank),
+                Some(Message::At(at, _)) if at != place => format!("it is at {at}, and rank {} at {place}; all ranks must run the same steps, \
+                     and commit and stop at the same points", self.rank),
                 Some(Message::At(_, value)) if let Ok(value) = T::deserialize(&value) => return Ok(value),
                 _ => "its message cannot be read; all ranks must run one version of stepkeep, and make the same collective calls".into(),
             };

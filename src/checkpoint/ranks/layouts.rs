@@ -128,7 +128,10 @@ impl Layouts {
             let folder = leased.root.path.parent().unwrap_or(&leased.root.path);
             return Err(Error::Mismatch {
                 differences: vec![Difference::new(WORLD_SIZE, stored, own)],
-                advice: format!("resume {} as it was{RESHARD_HINT}", folder.display()),
+                advice: format!(
+                    "resume {} with the number of ranks that it had{RESHARD_HINT}",
+                    folder.display()
+                ),
             });
         }
         let others = commits(&ranks).filter(|c| is_other(c) && !whole.contains(c));

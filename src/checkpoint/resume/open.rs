@@ -10,6 +10,7 @@ use crate::checkpoint::ranks::placement::Placement;
 use crate::checkpoint::reporter::Reporter;
 use crate::mirror::Mirror;
 use crate::monitor::notice::Notice;
+use crate::paths::quoted;
 use crate::store::{Journal, LeasedRoot, Root, has_generations, member_root};
 use crate::sys::env::Env;
 use crate::{Error, Result, events};
@@ -51,12 +52,12 @@ impl Opened {
             collective.report("open", look, |(_, m, resumes)| (m.is_some(), *resumes))?;
         let leased = if all.iter().any(|(has, _)| *has != mirror.is_some()) {
             Err(Error::invalid(
-                "some ranks have a mirror, and some have none",
+                "some ranks have a mirror, and some have none; give all ranks the same mirror",
             ))
         } else if !all.iter().any(|(_, resumes)| *resumes) {
             Err(nothing_to_resume(&config))
         } else {
-            take_lease(&config, &root.path, env, mirror.as_ref())
+            take_lease(&config, &root.path, env, mirror.as_ref()).map_err(with_repair)
         };
         let token = |leased: &LeasedRoot| leased.workspace().token().to_owned();
         let say = |leased: &LeasedRoot| (token(leased), Placement::of(&*leased.root.host));
@@ -91,13 +92,25 @@ impl Opened {
     }
 }
 
+/// Adds to the damage of `CURRENT` the command that mends it.
+fn with_repair(error: Error) -> Error {
+    match &error {
+        Error::Corrupt { root, damage, .. } if damage.iter().any(|d| d.file() == "CURRENT") => {
+            let advice = format!("to rebuild CURRENT, run: stepkeep repair {}", quoted(root));
+            error.advising(&advice)
+        }
+        _ => error,
+    }
+}
+
 pub(super) fn nothing_to_resume(config: &Config) -> Error {
     let nor = config
         .mirror
         .as_ref()
         .map_or("", |_| ", nor does its mirror");
     Error::not_found(format!(
-        "{} holds no checkpoint{nor}, and resume is `required`",
+        "{} holds no checkpoint{nor}, and resume is `required`; check the path, or set resume to \
+         `auto` to start from the first step",
         config.root().display()
     ))
 }

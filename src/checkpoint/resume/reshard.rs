@@ -164,8 +164,12 @@ impl OldLayout {
                 None => gaps.push(Gap::new(1, last, Cause::Changed, name)),
             }
         }
-        let foreign =
-            || Error::invalid("reshard gave the handle of an artifact that no old rank has");
+        let foreign = || {
+            Error::invalid(
+                "reshard gave the handle of an artifact that no old rank has; return only \
+                 artifacts of the old ranks that it was given, or new data",
+            )
+        };
         let lender = |object| lenders.get(&object).copied().ok_or_else(foreign);
         writer.adopt(self.cursor, changes, gaps, lender)?;
         Ok(state)

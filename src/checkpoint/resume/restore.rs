@@ -121,7 +121,9 @@ impl Restorer<'_> {
         journal.record(&event.with("artifacts", table.size()));
         if !surplus.is_empty() && (cursor as usize) < plan.len() {
             events::warn(&format!(
-                "this run keeps fewer generations than the last, so its first commit drops those after these steps: {}",
+                "this run keeps fewer checkpoints than the last, so its first commit drops those \
+                 after these steps: {}; to keep them, stop now and raise keep_last or set \
+                 keep_every",
                 events::list(&surplus)
             ));
         }
@@ -151,7 +153,10 @@ impl Restorer<'_> {
         {
             None => Ok(job),
             Some((rank, steps)) => {
-                let reason = format!("its plan has {steps} steps, and this one {own}");
+                let reason = format!(
+                    "its plan has {steps} steps, and this one {own}; give every rank the same \
+                     number of steps"
+                );
                 Err(Error::Rank { rank, reason })
             }
         }

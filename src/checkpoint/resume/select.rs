@@ -147,7 +147,8 @@ fn with_rescue(mut error: Error, leased: &LeasedRoot, collective: &Collective) -
         && let Ok(history) = leased.history()
     {
         let folder = collective.rank().and(root.parent()).unwrap_or(root);
-        *advice = fork::rescue(&history, folder, damage);
+        let restore = || "restore those files from a copy, or start in a new root".into();
+        *advice = Some(fork::rescue(&history, folder, damage).unwrap_or_else(restore));
     }
     error
 }
@@ -195,12 +196,12 @@ fn warn_of_losses(choices: &Choices, listing: &Current, cursor: u64, agreed: &[u
             choices.lost_there(),
             "the mirror has them, but this root was rewound since",
         ),
-        (agreed, "not every rank holds them whole any more"),
+        (agreed, "some rank has lost them, or its copy is damaged"),
     ] {
         if !lost.is_empty() {
             let lost = events::list(lost);
             events::warn(&format!(
-                "resuming after {cursor} steps, and giving up the generations after {lost}: {why}"
+                "resuming after {cursor} steps, and giving up the checkpoints after {lost}: {why}"
             ));
         }
     }

@@ -180,7 +180,10 @@ fn artifact_that_is_left_out_stays_out_whichever_commit_fails() {
 fn artifact_that_outlives_a_capture_without_it_is_named() {
     let work = |job: &mut Mapper, step: usize| job.set(&format!("layer.{step}"), "x".into());
     let (_, warned) = warnings(|| run_six(config(), &mut Mapper::new(Habit::Drains), 2, work));
-    assert_says(warned.join("\n"), &["no handles", "\"layer.2\""]);
+    assert_says(
+        warned.join("\n"),
+        &["did not list its artifacts again", "\"layer.2\""],
+    );
 }
 
 #[test]

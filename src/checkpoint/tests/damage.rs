@@ -85,3 +85,15 @@ fn extracted_copy_that_was_changed_is_made_again() {
     let path = stored.path().unwrap();
     assert_eq!(machine.files(&path)[&path], b"small");
 }
+
+#[test]
+fn a_damaged_current_is_refused_with_the_command_that_repairs_it() {
+    let machine = machine();
+    let attempt = Attempt::start(&machine.process(), config(), 2);
+    attempt.steps(2).finish().map(drop).unwrap();
+    machine.put_file("/data/run/CURRENT", b"");
+    let error = looper::<Toy>(&machine.process(), config(), 2)
+        .err()
+        .unwrap();
+    assert_says(error, &["stepkeep repair /data/run"]);
+}

@@ -75,7 +75,10 @@ fn memory_that_may_move_is_not_read_again_after_its_commit_failed() {
         call.is(Op::Rename, "objects")
     });
     assert!(matches!(attempt.step(), Err(Error::Storage { .. })));
-    assert_says(attempt.step().unwrap_err(), &["layer.0", "give it again"]);
+    assert_says(
+        attempt.step().unwrap_err(),
+        &["layer.0", "save the artifact again"],
+    );
 }
 
 #[test]
@@ -256,6 +259,6 @@ fn run_that_keeps_less_than_the_last_warns_before_it_drops() {
     assert!(resume(config().keep_every(2)).is_empty());
     assert_says(
         &resume(config())[0],
-        &["keeps fewer generations", "steps: 4; 2"],
+        &["keeps fewer checkpoints", "steps: 4; 2"],
     );
 }

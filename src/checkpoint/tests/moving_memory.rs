@@ -67,6 +67,9 @@ fn aborted_boundary_neither_copies_nor_holds_the_callers_memory() {
         flag.store(true, Ordering::SeqCst);
         assert!(attempt.step().unwrap_err().is_interruption());
         assert!(bytes.is_unique());
-        assert_says(attempt.handle.latest("a").unwrap_err(), &["give it again"]);
+        assert_says(
+            attempt.handle.latest("a").unwrap_err(),
+            &["save the artifact again"],
+        );
     }
 }

@@ -35,7 +35,10 @@ impl Profile {
             read("AWS_SHARED_CREDENTIALS_FILE", ".aws/credentials").remove(name),
         ];
         if found.iter().all(Option::is_none) {
-            return Err(format!("AWS's files have no profile {name:?}"));
+            return Err(format!(
+                "AWS's files have no profile {name:?}; check AWS_PROFILE against `aws configure \
+                 list-profiles`"
+            ));
         }
         let settings: Section = found.into_iter().flatten().flatten().collect();
         let services = settings.get("services");

@@ -42,12 +42,14 @@ impl Refusal {
 
     fn meaning(&self) -> (ErrorKind, &'static str) {
         match (self.status, &*self.code) {
-            (_, "NoSuchBucket" | "ContainerNotFound") => {
-                (ErrorKind::NotFound, "there is no such bucket")
-            }
+            (_, "NoSuchBucket" | "ContainerNotFound") => (
+                ErrorKind::NotFound,
+                "there is no such bucket; check its name, or create it",
+            ),
             (401 | 403, _) | (_, "ExpiredToken" | "InvalidToken") => (
                 ErrorKind::PermissionDenied,
-                "the server refuses these credentials, or does not let them do this",
+                "the server refuses these credentials, or does not let them do this; they must \
+                 be able to get, put, list and delete below the prefix",
             ),
             (301, _) | (_, "AuthorizationHeaderMalformed") => (
                 ErrorKind::Other,
@@ -193,7 +195,7 @@ mod tests {
         assert!(
             explained
                 .to_string()
-                .ends_with("do this (403 SignatureDoesNotMatch)")
+                .ends_with("below the prefix (403 SignatureDoesNotMatch)")
         );
     }
 

@@ -299,7 +299,7 @@ impl UploadThread {
                     });
                 match added {
                     Err(error @ Error::Corrupt { .. }) => events::warn(&format!(
-                        "the generation after {} steps is not mirrored: {error}",
+                        "the checkpoint after {} steps is not mirrored: {error}",
                         listed.cursor
                     )),
                     other => other?,

@@ -145,9 +145,10 @@ impl Destination<'_> {
         }
         match path.symlink_metadata() {
             Ok(meta) if meta.is_dir() => refuse(path, "is a folder, where the export needs a file"),
-            Ok(_) if !self.overwrite => {
-                refuse(path, "exists; nothing was written (see --overwrite)")
-            }
+            Ok(_) if !self.overwrite => refuse(
+                path,
+                "exists; nothing was written (--overwrite replaces it)",
+            ),
             _ => Ok(()),
         }
     }

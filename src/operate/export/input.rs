@@ -54,7 +54,10 @@ impl Input {
                 .zip(chunk)
                 .any(|(planned, read)| planned != read)
             {
-                return Err(Error::invalid("an artifact changed while it was exported"));
+                return Err(Error::invalid(
+                    "an artifact changed while it was exported; check the root with `stepkeep \
+                     verify`, and export again",
+                ));
             }
             let end = position + chunk.len() as u64;
             for m in moves.iter().take_while(|m| m.from < end) {

@@ -27,7 +27,8 @@ pub(super) fn write(
             let key = format!("{name}.{key}");
             if !keys.insert(key.clone()) {
                 return Err(Error::invalid(format!(
-                    "two tensors would both be named {key:?}"
+                    "two tensors would both be named {key:?}; export to a folder instead, \
+                     without --safetensors"
                 )));
             }
             tensors.push((key, info.clone(), inputs.len()));

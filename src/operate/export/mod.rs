@@ -75,7 +75,8 @@ pub fn export(
     let base = base.as_ref().map(UserPath::check).transpose()?;
     if base.is_some() && options.safetensors {
         return Err(Error::invalid(
-            "an export with a base is a folder, and cannot be merged into one file",
+            "an export with a base is a folder, and cannot be merged into one file; leave out \
+             --safetensors or --base",
         ));
     }
     // The report names files as the caller does, unless that was with a `~`.
@@ -93,8 +94,8 @@ pub fn export(
         let damaged: Vec<_> = newer.filter(|listed| *listed > cursor).collect();
         if let (Some(newest), false) = (damaged.first(), options.partial) {
             return Err(Error::invalid(format!(
-                "the generation after {newest} steps is damaged, and the newest whole one has only \
-                 {cursor} of {steps}; `stepkeep verify` names the files to restore"
+                "the checkpoint after {newest} steps is damaged, and the newest intact one has \
+                 only {cursor} of {steps}; `stepkeep verify` names the files to restore"
             )));
         }
         let (_, notes) = job::read_at(history, cursor as u64)?;

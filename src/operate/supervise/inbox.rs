@@ -75,8 +75,8 @@ impl Inbox {
         } else if self.other_root.is_none() && !below.is_some_and(|b| b.starts_with("generators")) {
             if !self.has_opened {
                 events::warn(&format!(
-                    "the job has opened {}, and not {}; only in that one are its progress and its \
-                     stalls seen",
+                    "the job has opened {}, and not {}; `stepkeep run` sees progress and stalls \
+                     only in the latter, so give it the job's own root",
                     path.display(),
                     self.root.display()
                 ));

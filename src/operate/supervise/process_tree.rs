@@ -162,7 +162,7 @@ fn kill_all(mut tree: Tree, like: &str, is_ours: impl Fn(&str) -> bool) -> usize
         }
         if began.elapsed() > TIMEOUT {
             events::warn(&format!(
-                "these processes do not end: {}",
+                "these processes do not end: {}; they may still hold memory or GPUs",
                 events::list(&left)
             ));
             return most;

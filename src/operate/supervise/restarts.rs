@@ -76,7 +76,7 @@ impl<'a> Restarts<'a> {
         let (since, _) = self.blocked.get_or_insert((Instant::now(), 0));
         if since.elapsed() >= self.options.max_wait {
             let limit = humantime::format_duration(self.options.max_wait);
-            return Err(format!("it has waited for {limit}"));
+            return Err(format!("it has waited for {limit} (--max-wait)"));
         }
         Ok(())
     }

@@ -145,7 +145,9 @@ impl Stall {
             if awaited.take_if(|since| since.elapsed() > GRACE).is_some() && self.boards.is_empty()
             {
                 events::warn(
-                    "a stall will go unnoticed: the job has watching off, or is in another container",
+                    "a stall will go unnoticed: the job has watching off, or is in another \
+                     container; turn its `watch` setting on, and let it share /dev/shm with \
+                     `stepkeep run`",
                 );
             }
         }

@@ -79,15 +79,15 @@ impl Catalog {
                 Ok(Err(damage)) => {
                     let damage = events::list(&damage);
                     events::warn(&format!(
-                        "the older generation after {cursor} steps is damaged, and will be \
+                        "the older checkpoint after {cursor} steps is damaged, and will be \
                          dropped: {damage}"
                     ));
                     self.passed_over.insert(cursor);
                 }
                 Err(error) => {
                     events::warn(&format!(
-                        "nothing is collected while the generation after {cursor} steps is \
-                         retained: {error}"
+                        "no disk space is freed while the checkpoint after {cursor} steps is \
+                         kept, since it cannot be read: {error}"
                     ));
                     self.unread.insert(cursor);
                 }

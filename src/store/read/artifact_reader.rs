@@ -363,7 +363,7 @@ impl ArtifactReader {
             at = found.ok_or_else(|| {
                 Error::not_found(format!(
                     "these bytes are no longer in {}: the artifact was replaced or removed, and \
-                     no retained generation names them",
+                     no checkpoint that is still kept has it; look it up again by its name",
                     self.root.path.display()
                 ))
             })?;

@@ -148,7 +148,7 @@ impl History {
                 events::list(&retained)
             };
             Error::not_found(format!(
-                "{root} holds no generation after {cursor} steps; it retains {retained}"
+                "{root} holds no checkpoint after {cursor} steps; it retains {retained}"
             ))
         })
     }

@@ -122,7 +122,7 @@ impl LateCheck {
         }
         self.passed.call_once(|| {
             let cursor = self.generation.listed.cursor;
-            let message = format!("verified the artifacts of {cursor}");
+            let message = format!("verified the artifacts of {cursor} steps");
             (self.lazily.journal).record(&Event::new("checkpoint_verified", cursor, message));
         });
         Ok(())
@@ -179,7 +179,7 @@ impl LateCheck {
         self.failed.call_once(|| {
             let message = format!(
                 "{}; the next start in this root verifies everything first, and falls back to an \
-                 older generation if one is whole",
+                 older checkpoint if one is intact",
                 events::list(&damage)
             );
             let event = Event::new(LATE_DAMAGE, self.generation.listed.cursor, message);

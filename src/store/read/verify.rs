@@ -89,7 +89,7 @@ impl<'a> Verifier<'a> {
         let readers = readers.transpose()?;
         let readers = readers.as_ref().unwrap_or(self.hashers);
         for part in readers.map(&numbered, |&(position, part)| check_part(position, part)) {
-            match split_damage(in_role(part, "part of the continuation"))? {
+            match split_damage(in_role(part, "part of the saved state"))? {
                 Ok(part) => parts.push(part),
                 Err(found) => damage.extend(found),
             }

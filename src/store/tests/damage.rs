@@ -115,7 +115,7 @@ fn nothing_is_collected_while_a_listed_generation_cannot_be_read() {
         call.is(Op::Open, &older.to_string())
     });
     let ((mut writer, _), warnings) = warnings(|| open(&process).unwrap());
-    assert_says(&warnings[0], &["nothing is collected", "after 2 steps"]);
+    assert_says(&warnings[0], &["no disk space is freed", "after 2 steps"]);
     assert_exactly_reachable(&machine);
     writer.commit(&draft(4)).unwrap();
     assert_exactly_reachable(&machine);

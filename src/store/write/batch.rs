@@ -378,7 +378,8 @@ impl<'a> Batch<'a> {
         let object = ObjectRef { digest, len };
         if expect.is_some_and(|digest| digest != object.digest) {
             return Err(Error::invalid(format!(
-                "{} changed before it could be stored; give that artifact again",
+                "{} changed before it could be stored; save that artifact again, and leave the \
+                 file unchanged until it is committed",
                 path.display()
             )));
         }

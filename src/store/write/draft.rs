@@ -181,7 +181,8 @@ impl Changes {
         };
         match kept + self.puts.len() {
             count if count > limits::ARTIFACTS => Err(Error::invalid(format!(
-                "{count} artifacts are above the limit of {}",
+                "{count} artifacts are above the limit of {}; put several results into one \
+                 artifact",
                 limits::ARTIFACTS
             ))),
             _ => Ok(()),

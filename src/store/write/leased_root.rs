@@ -109,7 +109,7 @@ impl LeasedRoot {
                 self.dirs_sync = false;
                 events::warn(&format!(
                     "the file system of {} cannot sync folders ({error}): commits survive a \
-                     kill, but a power cut only as far as that file system sees to it",
+                     kill, but may not survive a power cut; use a mirror if that matters",
                     path.display()
                 ));
                 return Ok(());

@@ -341,7 +341,7 @@ impl Writer {
         found.ok_or_else(|| {
             Error::invalid(format!(
                 "artifact {name:?} was given as a handle to bytes that this root does not hold: \
-                 it is from another root, or was replaced and collected"
+                 it is from another root, or was replaced and collected; give its data instead"
             ))
         })
     }

@@ -68,7 +68,7 @@ fn mirror_does_not_undo_a_rewind_and_passes_it_on() {
     );
     assert_says(
         &warned[0],
-        &["giving up the generations after 7; 6", "rewound"],
+        &["giving up the checkpoints after 7; 6", "rewound"],
     );
 }
 
@@ -106,7 +106,10 @@ fn damage_on_both_sides_falls_back_and_says_so() {
         server.state().keys.insert(key, in_mirror);
         let (cursor, warned) = resume(&machine, &server, 5);
         assert_eq!(cursor, 2);
-        assert_says(&warned[0], &["so 2 is used", "has no whole copy"]);
+        assert_says(
+            &warned[0],
+            &["so the one after 2 is used", "has no whole copy"],
+        );
     }
 }
 
@@ -240,7 +243,7 @@ fn rewind_spares_older_generations_that_only_the_mirror_has() {
     });
     assert_says(
         &warned[0],
-        &["giving up the generations after 7", "this root was rewound"],
+        &["giving up the checkpoints after 7", "this root was rewound"],
     );
     assert_eq!(held_by(&server)[..3], [2, 4, 6]);
 }

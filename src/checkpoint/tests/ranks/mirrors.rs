@@ -132,7 +132,7 @@ fn rank_that_has_lost_its_disk_and_its_mirror_is_an_error() {
         .keys
         .retain(|key, _| !key.starts_with("run/rank-2/"));
     for (outcome, _) in run_all(&machines(), |rank| rank.config = mirrored(&server)) {
-        assert_says(outcome.unwrap_err(), &["rank-2 holds no generation"]);
+        assert_says(outcome.unwrap_err(), &["rank-2 holds no checkpoint"]);
     }
 }
 

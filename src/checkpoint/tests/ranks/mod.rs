@@ -253,7 +253,13 @@ fn lost_disk_is_an_error_on_every_rank_and_nothing_changes() {
     for _ in 0..2 {
         for (outcome, _) in run_all(&machines, |_| {}) {
             assert!(matches!(outcome, Err(Error::Corrupt { .. })));
-            assert_says(outcome.unwrap_err(), &["rank-1 holds no generation"]);
+            assert_says(
+                outcome.unwrap_err(),
+                &[
+                    "rank-1 holds no checkpoint",
+                    "no checkpoint is common to all ranks",
+                ],
+            );
         }
     }
     assert!(

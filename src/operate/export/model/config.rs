@@ -38,7 +38,8 @@ impl Config {
             .map_err(|error| refuse(format!("is not a JSON object ({error})")))?;
         if let Some(file) = field::<String>(&fields, "transformers_weights") {
             return Err(refuse(format!(
-                "has loaders read {file} and not the exported weights, by transformers_weights"
+                "sets transformers_weights, so loaders would read {file} and not the exported \
+                 weights; give as the base a copy without that field"
             )));
         }
         let inner: Vec<Fields> =

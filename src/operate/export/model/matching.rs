@@ -128,7 +128,7 @@ pub(super) fn check(tracked: &Tracked, base: &Base, problems: &mut Problems) -> 
     match &tracked.origin {
         Some(origin) => matcher.check_origin(origin)?,
         None => matcher.problems.doubt(
-            "the first release began this root, so the base cannot be checked, and what steps did \
+            "stepkeep 0.1.0 began this root, so the base cannot be checked, and what steps did \
              outside their modules is missing",
             [],
         ),
@@ -314,8 +314,8 @@ impl<'a> Matcher<'a> {
                 || paths.contains_key(&**key)
                 || renamed.contains(&**key))
             {
-                let why =
-                    "the tracked model lacked the modules of these, which are copied from the base";
+                let why = "these tensors belong to modules that the tracked model lacked, so they are \
+                     copied from the base";
                 self.problems.doubt(why, [key.clone()]);
             }
         }
