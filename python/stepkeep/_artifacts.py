@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from . import _native
+from ._arguments import of_type, path_of
 from ._errors import Invalid
-from ._key_path import KeyPath, check_name, refuse, type_name
+from ._key_path import KeyPath, check_name, describe, refuse, type_name
 from ._tensors import numpy_backend, torch_backend
 from ._tensors.allocation import allocate
 from ._tensors.streams import Streams
@@ -32,7 +33,7 @@ class Frozen:
     __slots__ = ("path",)
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).absolute()
+        self.path = Path(path_of("a Frozen path", path)).absolute()
 
     def __repr__(self) -> str:
         return f"Frozen({str(self.path)!r})"
@@ -74,11 +75,14 @@ class Stored:
         self, framework: Literal["torch", "numpy"] = "torch", device: object = "cpu"
     ) -> dict[str, Any]:
         """The tensors of a safetensors artifact, by name. Each is row-major and writable."""
-        if framework == "torch":
+        if of_type("framework", framework, str) == "torch":
+            torch_backend.check_device(device)
             raws = self._handle.tensors(partial(allocate, torch_backend))
             return {name: torch_backend.build(raw, device) for name, raw in raws}
-        if framework != "numpy" or str(device) != "cpu":
-            raise Invalid(f'use "torch", or "numpy" on the CPU, not {framework!r} on {device}')
+        if framework != "numpy":
+            raise Invalid(f'framework must be "torch" or "numpy", not {framework!r}')
+        if str(device) != "cpu":
+            raise Invalid(f'NumPy works only on the CPU; use "torch" for device={device!r}')
         raws = self._handle.tensors(partial(allocate, numpy_backend))
         return {name: numpy_backend.build(raw) for name, raw in raws}
 
@@ -106,9 +110,9 @@ def wrap(handles: Iterable[tuple[str, _native.Stored]]) -> dict[str, Stored]:
 
 def check(name: object, value: object) -> None:
     """Refuses what can never be an artifact, without reading it."""
-    if not isinstance(name, str):
-        raise Invalid(f"an artifact's name must be a str, not {name!r}")
-    check_name(name, "an artifact's name")
+    check_name(of_type("an artifact's name", name, str), "an artifact's name")
+    if isinstance(value, os.PathLike):
+        path_of(describe(("artifacts", name)), value)
     if not isinstance(value, _KINDS):
         kinds = "give bytes, a Path, a Frozen(path) or a dict of tensors"
         raise refuse(("artifacts", name), f"is a {type_name(value)}; {kinds}")

@@ -17,6 +17,10 @@ class Invalid(Error, ValueError):
     """A value, a keyword or an order of calls that stepkeep does not accept."""
 
 
+class BadArgument(Invalid, TypeError):
+    """An argument of the wrong type or range, which callers may also catch as a `TypeError`."""
+
+
 class Stopped(Error):
     """The run stopped on request, and `cursor` steps are durable.
 
@@ -65,6 +69,22 @@ class NotFound(Error):
 
 class Exists(Error):
     """The root holds a checkpoint, and `resume` is `"never"`."""
+
+
+class Foreign(Error):
+    """The path given as a root holds something that stepkeep did not make. Nothing was touched."""
+
+
+class NewerFormat(Error):
+    """A later release of stepkeep wrote this root. Upgrade stepkeep to read it."""
+
+
+class DeviceError(Error):
+    """A device is missing or cannot take a tensor, or the GPU driver failed."""
+
+
+class TimedOut(Error, TimeoutError):
+    """A wait for a device's lock that reached its timeout."""
 
 
 class RankFailed(Error):

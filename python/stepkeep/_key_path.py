@@ -20,7 +20,9 @@ def describe(where: KeyPath) -> str:
     parent, key = where
     if key is A_KEY:
         return f"a key of {describe(parent)}"
-    shown = json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)
+    # A lone surrogate is escaped, or printing the error would raise another.
+    is_plain = isinstance(key, str) and key.isprintable()
+    shown = json.dumps(key, ensure_ascii=not is_plain) if isinstance(key, str) else repr(key)
     return f"{describe(parent)}[{shown}]"
 
 
@@ -38,12 +40,12 @@ def check_text(text: str, where: KeyPath) -> str:
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise refuse(where, "has text that is not valid Unicode") from None
+        raise refuse(where, f"has text that is not valid Unicode: {text[:80]!r}") from None
     return text
 
 
 def check_name(name: str, what: str) -> None:
-    """Refuses a name that is too long. `what` is a phrase such as "an artifact's name"."""
+    """Refuses a name that cannot be stored. `what` is a phrase such as "an artifact's name"."""
     size = len(name if name.isascii() else check_text(name, what).encode())
     if size > MAX_NAME_BYTES:
         why = f"has {size} bytes, above the limit of {MAX_NAME_BYTES}"

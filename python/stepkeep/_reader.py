@@ -11,7 +11,7 @@ from ._arguments import path_of
 from ._artifacts import Stored
 from ._loop.job import split
 from ._steps import Step
-from ._tensors import allocation
+from ._tensors import allocation, torch_backend
 from ._values import registry
 from ._values.decode import Decoder
 
@@ -65,6 +65,7 @@ def load(root: str | os.PathLike[str], device: object = "cpu") -> Snapshot:
         NotFound: There is no checkpoint.
         Corrupt: No generation passes its checks.
     """
+    torch_backend.check_device(device)
     return Snapshot(_native.load(path_of("root", root)), device)
 
 

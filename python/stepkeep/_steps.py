@@ -4,8 +4,9 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol, SupportsFloat, SupportsIndex, TypeAlias
 
-from ._arguments import whole_number
+from ._arguments import is_iterable, of_type, whole_number
 from ._errors import Invalid
+from ._key_path import check_text
 from ._native import MAX_STEPS
 
 Row: TypeAlias = tuple[str, int, str]
@@ -25,8 +26,7 @@ class Step:
     __slots__ = ("_job", "_log", "_reused", "_row")
 
     def __init__(self, kind: str, index: int, name: str) -> None:
-        if not (isinstance(kind, str) and isinstance(name, str)):
-            raise Invalid(f"a step's kind and name must be str, not {kind!r} and {name!r}")
+        kind, name = of_type("a step's kind", kind, str), of_type("a step's name", name, str)
         self._row: Row = (kind, whole_number("a step's index", index), name)
         self._job: _Job | None = None
         self._log: Callable[[Mapping[str, object]], None] | None = None
@@ -89,14 +89,14 @@ class Step:
 Steps: TypeAlias = SupportsIndex | Iterable[str | Step]
 
 
-def plan_of(steps: Steps) -> list[Row]:
+def plan_of(steps: Any) -> list[Row]:
     """Lists a plan's steps. It stops one past the limit, and the library refuses that."""
     if isinstance(steps, str | bytes | set | frozenset):
         kind = type(steps).__name__
         raise Invalid(f"steps must be a count, or names or Steps in a fixed order, not a {kind}")
-    if not isinstance(steps, Iterable):
+    if not is_iterable(steps):
         steps = map(str, range(whole_number("steps", steps)))
-    elif isinstance(steps, range) and steps == range(len(steps)):
+    elif isinstance(steps, range) and steps == range(steps.stop):
         steps = map(str, steps)
     return [_row(*step) for step in enumerate(itertools.islice(steps, MAX_STEPS + 1))]
 
@@ -105,5 +105,5 @@ def _row(position: int, step: object) -> Row:
     if isinstance(step, Step):
         return step._row
     if isinstance(step, str):
-        return ("step", position, step)
+        return ("step", position, check_text(step, ("steps", position)))
     raise Invalid(f"steps[{position}] must be a name or a Step, not a {type(step).__name__}")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from . import _native
+from ._arguments import wrong
 from ._errors import Invalid, NotFound
 from ._key_path import KeyPath, describe
 from ._loop.settings import keeps_every_step
@@ -35,6 +36,8 @@ def check_resume(job: Callable[[Path], object]) -> None:
             the two straight runs differ already, it says that the job is not deterministic. A
             result that cannot be read fails too.
     """
+    if not callable(job):
+        raise wrong("job", "a function that takes a root", job)
     if numpy_backend.loaded() is not None:
         # NumPy loads it on first use, which would seed it in the middle of the first run.
         importlib.import_module("numpy.random")

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from . import _native
-from ._arguments import Duration, duration_of, whole_number
+from ._arguments import Duration, duration_of, real_number, whole_number
 
 __all__ = ["GpuReading", "Percentiles", "Reading", "Sampler", "Summary", "Window"]
 
@@ -104,11 +104,11 @@ class Window:
 
     def summary(self, *, units: float = 1) -> Summary:
         """The readings so far, for this many units of work, such as layers or tokens."""
-        return _summary(*self._native.summary(units))
+        return _summary(*self._native.summary(real_number("units", units)))
 
     def split(self, *, units: float = 1) -> Summary:
         """Ends the window with a reading taken now, and starts the next from that reading."""
-        return _summary(*self._native.split(units))
+        return _summary(*self._native.split(real_number("units", units)))
 
 
 class Sampler:

@@ -22,8 +22,8 @@ from datetime import timedelta
 from typing import Any, Literal, Self
 
 from . import _native
-from ._arguments import Duration, duration_of, of_type, whole_number
-from ._errors import Fenced, NotFound
+from ._arguments import Duration, check_functions, duration_of, of_type, whole_number
+from ._errors import Fenced, NotFound, TimedOut
 
 __all__ = ["Board", "DeviceLock", "Report", "SharedDevice", "Watchdog", "Worker"]
 
@@ -132,7 +132,7 @@ class Worker:
         limit = timedelta.max if timeout is None else duration_of("timeout", timeout)
         while (held := self._native.lock_device(index, min(_WAIT, limit))) is None:
             if time.monotonic() - began >= limit.total_seconds():
-                raise TimeoutError(f"device {index} was not free within {timeout}")
+                raise TimedOut(f"another worker still held device {index} after timeout={timeout}")
         return DeviceLock(held)
 
 
@@ -247,6 +247,7 @@ class Watchdog:
         on_change: Callable[[list[Report]], object] | None = None,
         on_trouble: Callable[[Report], object] | None = None,
     ) -> None:
+        check_functions(on_change=on_change, on_trouble=on_trouble)
         self._interval = duration_of("interval", interval)
         self._native = _native.Watchdog(
             of_type("board", board, Board)._native,

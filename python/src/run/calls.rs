@@ -65,21 +65,25 @@ impl<T: Default + Send + 'static> Calls<T> {
         if self.is_forked() {
             let pid = self.pid;
             return Err(invalid(&format!(
-                "this run belongs to process {pid}; a forked child cannot use it"
+                "this run belongs to process {pid}; a forked child cannot use it, so send the \
+                 child's results to that process"
             )));
         }
         interpreter::hang_if_exiting(py);
         if self.caller.is_aborted() {
             return Err(invalid(
-                "this run was interrupted; enter a new one to resume",
+                "this run was interrupted; make a new Run to resume",
             ));
         }
         if self.is_closing() {
-            return Err(invalid("the run has ended"));
+            return Err(invalid("the run has ended; make a new Run to resume"));
         }
         // Acquire and release: the next call may come from another thread.
         if self.busy.swap(true, Ordering::Acquire) {
-            return Err(invalid("this run is in the middle of another call"));
+            return Err(invalid(
+                "this run is in the middle of another call; drive it from one thread, and do not \
+                 call it from on_event or from an adapter",
+            ));
         }
         let (shared, caller) = (self.shared.clone(), self.caller.clone());
         let outcome = self.caller.wait_for(py, move || {

@@ -338,7 +338,7 @@ impl Owned {
 }
 
 fn closed() -> stepkeep::Error {
-    stepkeep::Error::job("the run has ended")
+    stepkeep::Error::job("the run has ended; make a new Run to resume")
 }
 
 impl Running {

@@ -1,6 +1,7 @@
 //! Turns a run's keywords into the library's `Config`.
 
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use pyo3::prelude::*;
 use stepkeep::devices::{DeviceCheck, Topology};
 use stepkeep::{Config, SnapshotMode};
 
-use crate::runtime::errors::Raise;
+use crate::runtime::errors::invalid;
 
 #[pyclass(frozen, module = "stepkeep._native")]
 pub(crate) struct Settings {
@@ -57,7 +58,7 @@ struct Keywords {
 impl Settings {
     #[new]
     fn new(keywords: Keywords) -> PyResult<Self> {
-        keywords.parse().raise()
+        keywords.parse()
     }
 
     #[getter]
@@ -67,12 +68,12 @@ impl Settings {
 }
 
 impl Keywords {
-    fn parse(self) -> stepkeep::Result<Settings> {
-        let device_check = self.device_check.parse()?;
+    fn parse(self) -> PyResult<Settings> {
+        let device_check = parse("device_check", &self.device_check)?;
         let mut config = Config::new(self.root)
-            .resume(self.resume.parse()?)
-            .verify(self.verify.parse()?)
-            .interval(self.interval.parse()?)
+            .resume(parse("resume", &self.resume)?)
+            .verify(parse("verify", &self.verify)?)
+            .interval(parse("interval", &self.interval)?)
             .keep_last(self.keep_last)
             .background(self.background)
             .device_check(device_check)
@@ -81,14 +82,14 @@ impl Keywords {
             .replay(self.replay)
             .reshard(self.reshard)
             .per_rank(self.per_rank)
-            .deadline(self.deadline.parse()?)
-            .on_commit_error(self.on_commit_error.parse()?)
+            .deadline(parse("deadline", &self.deadline)?)
+            .on_commit_error(parse("on_commit_error", &self.on_commit_error)?)
             .check_finite(self.check_finite)
             .memory_may_move(true)
             .checks_after_start(true)
             .watch(self.watch);
         for (from, to) in self.device_map {
-            config = config.device_map([(from.parse()?, to.parse()?)]);
+            config = config.device_map([(parse("device_map", &from)?, parse("device_map", &to)?)]);
         }
         if let Some(time) = self.stall_after {
             config = config.stall_after(time);
@@ -109,10 +110,10 @@ impl Keywords {
             config = config.keep_every(steps);
         }
         if let Some(size) = self.staging_bytes {
-            config = config.staging_bytes(stepkeep::parse_size(&size)?);
+            config = config.staging_bytes(naming("staging_bytes", stepkeep::parse_size(&size))?);
         }
-        let devices = self.devices.map(topology).transpose()?;
-        let borrows = self.snapshot.parse::<SnapshotMode>()? == SnapshotMode::Borrow;
+        let devices = naming("devices", self.devices.map(topology).transpose())?;
+        let borrows = parse::<SnapshotMode>("snapshot", &self.snapshot)? == SnapshotMode::Borrow;
         Ok(Settings {
             config,
             devices,
@@ -120,6 +121,15 @@ impl Keywords {
             moves_devices: device_check == DeviceCheck::Any,
         })
     }
+}
+
+fn parse<T: FromStr<Err = stepkeep::Error>>(keyword: &str, text: &str) -> PyResult<T> {
+    naming(keyword, text.parse())
+}
+
+/// Adds the keyword to a parser's error, which quotes only the value.
+fn naming<T>(keyword: &str, parsed: stepkeep::Result<T>) -> PyResult<T> {
+    parsed.map_err(|error| invalid(&format!("{keyword}: {error}")))
 }
 
 fn topology(pools: Vec<(String, Vec<String>)>) -> stepkeep::Result<Topology> {

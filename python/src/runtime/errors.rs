@@ -70,7 +70,11 @@ fn exception(py: Python, error: Error) -> PyResult<PyErr> {
         Error::Fenced { .. } => plain("Fenced")?,
         Error::Corrupt { .. } => plain("Corrupt")?,
         Error::NotFound { .. } => plain("NotFound")?,
-        Error::Invalid { .. } => plain("Invalid")?,
+        Error::Foreign { .. } => plain("Foreign")?,
+        Error::NewerFormat { .. } => plain("NewerFormat")?,
+        Error::Device { .. } => plain("DeviceError")?,
+        // A job's error that is no exception is the binding's: the run was misused.
+        Error::Invalid { .. } | Error::Job { .. } => plain("Invalid")?,
         Error::Internal { .. } => plain("InternalError")?,
         _ => plain("Error")?,
     };

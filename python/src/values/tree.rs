@@ -235,7 +235,8 @@ fn convert(py: Python, value: &Value, seen: &mut Seen) -> PyResult<Py<PyAny>> {
             match dict.len() == map.len() {
                 true => dict.into_py_any(py),
                 false => Err(invalid(
-                    "a stored map has keys that Python takes for one: 1 and True",
+                    "a stored map has keys that Python takes for one, such as 1 and True; read \
+                     this state from Rust",
                 )),
             }
         }

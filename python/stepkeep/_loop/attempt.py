@@ -10,6 +10,7 @@ from signal import Signals
 from typing import Any
 
 from .. import _native
+from .._arguments import real_number
 from .._errors import Invalid, NotFound, Stopped
 from .._events import Event
 from .._key_path import check_name
@@ -97,13 +98,7 @@ class Attempt:
         """Keeps numbers with the step at this position, or with the one that runs."""
         for name, value in numbers.items():
             check_name(name, "the name of a logged number")
-            try:
-                if isinstance(value, str | bytes):
-                    raise TypeError
-                number = float(value.item() if hasattr(value, "item") else value)
-            except (TypeError, ValueError, OverflowError, RuntimeError):
-                raise Invalid(f"log takes single numbers, and {name} is {value!r:.80}") from None
-            self.engine.log(position, name, number)
+            self.engine.log(position, name, real_number(f"the logged {name}", value))
 
     def close(self, error: BaseException | None) -> None:
         """Waits for the commit in flight, and frees the root. It may be called again."""

@@ -45,8 +45,6 @@ class LoopJob(Job):
         works_ahead: bool | None,
     ) -> None:
         self._check_untracked()
-        if not (rebuild is None or callable(rebuild)):
-            raise Invalid(f"rebuild must be a function that takes a step, not {rebuild!r}")
 
         def rebuild_at(position: int) -> None:
             step = Step(*plan[position])

@@ -5,7 +5,7 @@ from itertools import accumulate
 from typing import Any, TypeAlias
 
 from .. import _artifacts, _native
-from .._arguments import several, whole_number
+from .._arguments import of_type, several, whole_number
 from .._artifacts import PRIVATE, Artifact, Stored
 from .._errors import Invalid
 from .._reader import Snapshot
@@ -82,7 +82,7 @@ def split_batches(
     """
     common = several(shared)
     wanted = (
-        None if counts is None else [whole_number("a count", count) for count in several(counts)]
+        None if counts is None else [whole_number("each of counts", count) for count in several(counts)]
     )
 
     def reshard(old: Sequence[Snapshot], rank: int, size: int) -> tuple[Any, dict[str, Stored]]:
@@ -91,7 +91,7 @@ def split_batches(
         artifacts: dict[str, Stored] = {}
         for number, snapshot in enumerate(old):
             _add_artifacts(artifacts, snapshot.artifacts)
-            for key, value in snapshot.state.items():
+            for key, value in of_type("the state for split_batches", snapshot.state, dict).items():
                 if key in keys and isinstance(value, list | tuple):
                     lengths.setdefault(key, [0] * len(old))[number] = len(value)
                 elif key in common or (key in keys and value is None):

@@ -10,9 +10,10 @@ from types import TracebackType
 from typing import Any, Self, SupportsFloat
 
 from .. import _native
-from .._arguments import of_type, path_of
+from .._arguments import check_functions, of_type, path_of, wrong
 from .._errors import Invalid, Stopped, exit_quietly_if_uncaught, warn
 from .._events import Event, in_this_context
+from .._key_path import check_text
 from .._steps import Row, Step, Steps, plan_of
 from .._tensors.streams import Streams
 from .._values.identity import encode_identity
@@ -162,6 +163,7 @@ class Run:
         self._signals = signal_handlers.parse(stop_signals)
         self._progress, self._on_event = progress, on_event
         of_type("rng", rng, bool)
+        check_functions(on_event=on_event)
         self._job: LoopJob | AdapterJob
         if adapter is None:
             self._job = LoopJob(rng, self._attempt, os.path.realpath(root))
@@ -293,10 +295,16 @@ class Run:
             RankFailed: Another rank failed or left.
         """
         plan, cursor = self._running(), self.cursor
+        check_functions(quiesce=quiesce)
         due = Step(*plan[cursor]) if cursor < len(plan) else None
-        if due is None or step not in (due, due.name, cursor):
+        try:
+            is_due = due is not None and step in (due, due.name, cursor)
+        except (RuntimeError, ValueError):
+            # An array, which compares element by element.
+            is_due = False
+        if not is_due:
             expected = "every step is finished" if due is None else f"the next step is {due}"
-            raise Invalid(f"a boundary came for {step!r}, but {expected}")
+            raise Invalid(f"run.boundary was called for {step!r:.200}, but {expected}")
         self._job.after_step()
         self._job.deferred.at_this_boundary = quiesce
         try:
@@ -383,7 +391,7 @@ class Run:
         The state and a tracked model have been moved already, so this is for a device that the job
         noted as text.
         """
-        return self._entered().device_for(str(stored))
+        return self._entered().device_for(check_text(str(stored), "the stored device"))
 
     @property
     def state(self) -> dict[Any, Any]:
@@ -394,7 +402,11 @@ class Run:
 
     @state.setter
     def state(self, state: Mapping[Any, Any]) -> None:
-        entries, own = dict(state), self.state
+        own = self.state
+        try:
+            entries = dict(state)
+        except (TypeError, ValueError) as error:
+            raise wrong("run.state", "a dict", state) from error
         own.clear()
         own.update(entries)
 
@@ -434,6 +446,7 @@ class Run:
             Mismatch: The model cannot take what the finished steps saved.
         """
         track = self._loop("track").track
+        check_functions(rebuild=rebuild)
         if works_ahead is not None:
             of_type("works_ahead", works_ahead, bool)
         track = partial(track, model, rebuild=rebuild, strict=strict, works_ahead=works_ahead)
@@ -479,7 +492,7 @@ class Run:
 
     def tick(self, phase: str | None = None) -> None:
         """Reports progress inside a long step, with an optional phase. Any thread may call it."""
-        self._entered().tick(None if phase is None else str(phase))
+        self._entered().tick(None if phase is None else check_text(str(phase), "phase"))
 
     @property
     def board(self) -> Board:

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 
 from .. import _native
-from .._errors import Invalid
+from .._arguments import several
+from .._errors import Invalid, BadArgument
 
 
 def parse(names: Iterable[str | int] | str | int) -> list[signal.Signals]:
     """Takes `"TERM"`, `"SIGTERM"` and `signal.SIGTERM`."""
-    return list(dict.fromkeys(map(_one, [names] if isinstance(names, str | int) else names)))
+    return list(dict.fromkeys(map(_one, several(names))))
 
 
 def _one(name: str | int) -> signal.Signals:
@@ -21,10 +22,14 @@ def _one(name: str | int) -> signal.Signals:
             found = signal.Signals["SIG" + name.strip().upper().removeprefix("SIG")]
         else:
             found = signal.Signals(name)
-    except (KeyError, ValueError):
-        raise Invalid(f'{name!r} is not a signal; use names like "TERM" or "USR1"') from None
+    except (KeyError, ValueError, RuntimeError):
+        advice = 'give a list of names, like ["TERM", "USR1"]'
+        raise BadArgument(f"stop_signals: {name!r:.80} is not a signal; {advice}") from None
     if found in (signal.SIGKILL, signal.SIGSTOP):
-        raise Invalid(f"{found.name} cannot be handled; a run that it ends resumes all the same")
+        raise Invalid(
+            f"{found.name} cannot be handled, so leave it out of stop_signals; a job that it "
+            "kills resumes all the same"
+        )
     return found
 
 

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterable
 
-from .._arguments import whole_number
-from .._errors import Invalid
+from .._arguments import is_iterable, of_type, whole_number, wrong
 from .._tracking import ChangeStore
 from .containers import StepActivity
 
@@ -38,7 +37,7 @@ class Tracker:
         Raises:
             Invalid: A name is no submodule, or finished steps are not loaded yet.
         """
-        if isinstance(names, str):
-            raise Invalid(f"compare takes several names, such as [{names!r}]")
+        if isinstance(names, str) or not is_iterable(names):
+            raise wrong("compare's argument", 'several names, such as ["layers.0"]', names)
         self._activity.note()
-        self._store.compare(names)
+        self._store.compare([of_type("a module's name", name, str) for name in names])

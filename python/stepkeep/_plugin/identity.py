@@ -136,7 +136,7 @@ def _parts(value: Any, spread: Callable[..., Iterable[bytes]]) -> Iterator[bytes
     elif isinstance(value, torch.Tensor):
         yield f"{value.dtype} {list(value.shape)}".encode()
         if not value.is_meta:
-            flat = value.detach().cpu().contiguous().view(-1)
+            flat = value.detach().cpu().to_dense().contiguous().view(-1)
             pieces = flat.view(torch.uint8).split(_PIECE_BYTES) if flat.numel() else ()
             yield from (spread if len(pieces) > 1 else map)(_sha256, pieces)
     elif hasattr(value, "__array_interface__"):

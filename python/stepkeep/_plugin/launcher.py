@@ -78,7 +78,7 @@ def _value(text: str) -> object:
     """A Python literal, or else the text."""
     try:
         return ast.literal_eval(text)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, TypeError, ValueError):
         return text
 
 

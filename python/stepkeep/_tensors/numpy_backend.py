@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from .._errors import Error
+from .._errors import Error, Invalid
 from .._key_path import KeyPath, refuse, type_name
 from .._native import RawTensor
 from .layout import Found, View, inverse, order_of
@@ -89,7 +89,7 @@ def empty(dtype: Any, shape: Sequence[int], order: Sequence[int]) -> tuple[Any, 
     numpy = require()
     if isinstance(dtype, str):
         if dtype not in _CODES:
-            raise Error(f"NumPy has no dtype for {dtype}; read it with torch")
+            raise Invalid(f"NumPy has no dtype for {dtype}; read it with torch")
         dtype = _CODES[dtype]
     # `empty_like` copies the layout of an array that is never written, and so costs no memory.
     pattern = numpy.empty([shape[d] for d in order], dtype).transpose(inverse(order))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
-from .._errors import Error
+from .._errors import DeviceError, Error, Invalid
 from .._key_path import KeyPath, refuse, type_name
 from .._native import RawTensor
 from . import numpy_backend
@@ -40,6 +40,7 @@ _DTYPES = {
     "float4_e2m1fn_x2": "F4",
 }
 _NAMES = {stored: name for name, stored in _DTYPES.items()}
+_GONE = 'if that device is gone, resume with device_check="any"'
 
 
 def loaded() -> Any:
@@ -67,6 +68,15 @@ def device_count(kind: str) -> int | None:
     if (backend := getattr(require(), kind, None)) is None:
         return 0
     return backend.device_count() if hasattr(backend, "device_count") else None
+
+
+def check_device(device: object) -> None:
+    """Refuses text that names no device. Whether this machine has it shows when a tensor moves."""
+    if isinstance(device, str) and device != "cpu" and (torch := loaded()) is not None:
+        try:
+            torch.device(device)
+        except (RuntimeError, ValueError):
+            raise Invalid(f'device must be like "cpu" or "cuda:0", not {device!r}') from None
 
 
 def accelerators() -> list[str]:
@@ -216,15 +226,16 @@ def build(raw: RawTensor, device: object = None) -> Any:
             tensor = raw.array.to(target)
             if raw.dtype == "F4":
                 tensor = tensor.view(getattr(torch, _NAMES["F4"]))
-        except (AssertionError, RuntimeError) as error:
-            raise cannot_restore("a tensor", target, error) from error
+        # The class depends on the kind of device, and on how torch was built.
+        except Exception as error:
+            advice = _GONE if device is None else 'pass another, such as device="cpu"'
+            raise cannot_restore("a tensor", target, error, advice) from error
     raw.release()
     return tensor
 
 
-def cannot_restore(what: str, device: object, error: Exception) -> Error:
-    advice = 'if that device is gone, resume with device_check="any"'
-    return Error(f"cannot restore {what} to {device}: {error}; {advice}")
+def cannot_restore(what: str, device: object, error: Exception, advice: str = _GONE) -> Error:
+    return DeviceError(f"cannot restore {what} to {device!s:.80}: {error}; {advice}")
 
 
 def memory_of(dense: Any) -> Any:

@@ -4,7 +4,7 @@ import random
 import sys
 from typing import Any
 
-from .._errors import Error
+from .._errors import DeviceError, Error
 from .._tensors import numpy_backend, torch_backend
 from .._tensors.torch_backend import DeviceFor
 
@@ -28,7 +28,8 @@ def restore(states: dict[str, Any], device_for: DeviceFor | None = None) -> None
         try:
             _restore(name, state, device_for)
         except Exception as error:
-            raise Error(
+            kind = type(error) if isinstance(error, DeviceError) else Error
+            raise kind(
                 f"the saved state of the {name} generator cannot be restored: {error}"
             ) from error
 
@@ -52,7 +53,7 @@ def _restore(name: str, state: Any, device_for: DeviceFor | None) -> None:
 def _restore_on_gpus(kind: str, states: list[Any], device_for: DeviceFor | None) -> None:
     backend = getattr(torch_backend.require(), kind)
     if device_for is None and backend.device_count() != len(states):
-        raise Error(
+        raise DeviceError(
             f"it is for {len(states)} GPUs, and {backend.device_count()} are visible; "
             'device_check="any" accepts that'
         )

@@ -2,11 +2,15 @@
 
 from typing import Any, NoReturn
 
-from .._errors import Error
+from .._errors import DeviceError, Error
 
 
 class Unrestorable(Error):
     """An error that already names the value's key path."""
+
+
+class UnrestorableOnDevice(Unrestorable, DeviceError):
+    """One whose cause is a `DeviceError`, and which is caught as that."""
 
 
 class Missing:
@@ -21,7 +25,7 @@ class Missing:
         return f"<{self._error}>"
 
     def _fail(self, *_: object, **__: object) -> NoReturn:
-        raise Unrestorable(*self._error.args) from self._error.__cause__
+        raise type(self._error)(*self._error.args) from self._error.__cause__
 
 
 for _names in (

@@ -5,6 +5,7 @@ import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from .._arguments import check_functions, wrong
 from .._errors import Invalid
 from .._key_path import check_name
 
@@ -42,8 +43,11 @@ def register(
     Raises:
         Invalid: The name is reserved or taken, or the class needs `encode` and `decode`.
     """
-    if not (isinstance(cls, type) and isinstance(name, str) and name):
-        raise Invalid("register takes a class, and then a name")
+    if not isinstance(cls, type):
+        raise wrong("register's first argument", "a class", cls)
+    if not (isinstance(name, str) and name):
+        raise wrong("a type's name", 'text like "myjob.Stats"', name)
+    check_functions(encode=encode, decode=decode)
     check_name(name, "a type's name")
     if name.startswith(_RESERVED):
         raise Invalid(f"the name {name!r} is reserved, as are all that begin with {_RESERVED}")

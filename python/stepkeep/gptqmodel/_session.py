@@ -73,16 +73,16 @@ class Sessions:
         """Stands in for `checkpoint_session`."""
         settings = model.quantize_config
         if not settings.offload_to_disk:
-            raise ValueError("a checkpoint needs offload_to_disk=True in the quantize config")
+            raise stepkeep.Invalid("a checkpoint needs offload_to_disk=True in the quantize config")
         with ExitStack() as stack:
             if self._jobs is None and _is_their_root(root := _root(config, model)):
                 message = f"GPTQModel's own store began {root}, and goes on there without stepkeep"
                 warnings.warn(message, stepkeep.RunWarning, stacklevel=3)
                 yield stack.enter_context(self._host.checkpoint_session(config, model))
                 return
-            stack.enter_context(self._translated())
             if "stop_signals" not in self._keywords:
                 stack.enter_context(_own_handlers_set_aside())
+            stack.enter_context(self._translated())
             open_run = partial(self._opener(config, model), **self._run_keywords(config))
             extension = stack.enter_context(Extension(self._host, open_run, self._translated))
             settings.offload_to_disk_path = str(extension.run.scratch)
@@ -159,7 +159,10 @@ def _root(config: Any, model: Any) -> Path:
 def _own_handlers_set_aside() -> Iterator[None]:
     """GPTQModel replaces a program's handlers while it runs, where a `Run` would call them too."""
     if threading.current_thread() is not threading.main_thread():
-        raise ValueError("a checkpointed quantization handles signals, so it needs the main thread")
+        raise stepkeep.Invalid(
+            "a checkpointed quantization handles signals, so it needs the main thread; call "
+            "quantize there, or use install(stop_signals=())"
+        )
     usual = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
     with ExitStack() as stack:
         for number, handler in usual.items():
