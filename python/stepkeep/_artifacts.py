@@ -163,13 +163,13 @@ def raw_tensor(
     key: object, tensor: Any, where: KeyPath, streams: Streams | None = None
 ) -> _native.RawTensor:
     if not isinstance(key, str):
-        raise refuse(where, "needs a str as its name")
+        raise refuse(where, f"has a {type_name(key)} as its name; use a str")
     check_name(key, "a tensor's name")
     if key == "__metadata__":
-        raise refuse(where, "has a name that safetensors reserves")
+        raise refuse(where, "has a name that safetensors reserves; use another")
     raw = _find(tensor, where, streams)
     if raw.dtype == "C128":
-        raise refuse(where, "is complex128, which safetensors cannot hold; only a state can")
+        raise refuse(where, "is complex128, which safetensors cannot hold; put it in run.state")
     return raw
 
 
@@ -180,7 +180,9 @@ def _find(tensor: Any, where: KeyPath, streams: Streams | None) -> _native.RawTe
         found = torch_backend.find(tensor, where)
         return (None if streams is None else streams.of_artifact(found)) or found.raw()
     if not numpy_backend.is_array(tensor):
-        raise refuse(where, f"is a {type_name(tensor)}, not a tensor or an array")
+        advice = "put other values in run.state, or in an artifact of bytes"
+        raise refuse(where, f"is a {type_name(tensor)}, not a tensor or an array; {advice}")
     if not numpy_backend.is_plain(tensor):
-        raise refuse(where, f"is an array of {tensor.dtype}, which safetensors cannot hold")
+        why = f"is an array of {tensor.dtype}, which safetensors cannot hold"
+        raise refuse(where, f"{why}; convert it, or put it in run.state")
     return numpy_backend.find(tensor, where).raw()

@@ -34,7 +34,8 @@ class Stopped(Error):
         self.reason = reason
 
     def __str__(self) -> str:
-        return f"stopped at {self.cursor} ({self.reason}); run the same command again to resume"
+        steps = "1 step" if self.cursor == 1 else f"{self.cursor} steps"
+        return f"stopped after {steps} ({self.reason}); run the same command again to resume"
 
 
 class Busy(Error):

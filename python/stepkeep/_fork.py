@@ -44,7 +44,7 @@ def fork(
     """
     point: int | tuple[str, bool]
     if (at is None) == (before is None):
-        raise Invalid("fork needs either at= or before=")
+        raise Invalid("fork needs exactly one of at= and before=, to say which steps to keep")
     if before is not None:
         point = of_type("before", before, str), False
     else:

@@ -62,7 +62,7 @@ class Step:
         A reused step keeps the numbers that it had.
 
         Raises:
-            Invalid: A value is no single number, or the run has ended.
+            Invalid: A value is not a single number, or the run has ended.
         """
         if self._log is None:
             raise Invalid("step.log needs a step that the run gave you; use run.log instead")
@@ -106,4 +106,7 @@ def _row(position: int, step: object) -> Row:
         return step._row
     if isinstance(step, str):
         return ("step", position, check_text(step, ("steps", position)))
-    raise Invalid(f"steps[{position}] must be a name or a Step, not a {type(step).__name__}")
+    raise Invalid(
+        f"steps[{position}] must be a name or a Step, not a {type(step).__name__}; give names such "
+        'as "model.layers.0", or a count of steps'
+    )

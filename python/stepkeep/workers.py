@@ -79,7 +79,10 @@ class DeviceLock:
 
     def __exit__(self, kind: object, *_: object) -> None:
         if not self._released and not self.release() and kind is None:
-            raise Fenced("this worker lost its slot, so another may have used the device meanwhile")
+            raise Fenced(
+                "this worker lost the device's lock, since it seemed dead or the board was reset; "
+                "another may have used the device meanwhile, so do the work again"
+            )
 
 
 class Worker:

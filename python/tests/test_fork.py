@@ -231,7 +231,7 @@ def test_live_root_is_forked_by_links(root, new):
         ({"before": "layers.0"}, "would keep no step"),
         ({"at": "layer 2"}, 'no step is named "layer 2"'),
         ({"at": -1}, "whole number"),
-        ({}, "either at= or before="),
+        ({}, "exactly one of at= and before="),
         ({"at": 2, "allow_changes": ["gptq."]}, "use a path like"),
         ({"at": 2, "new": "ckpt/inside"}, "lies in the root"),
         ({"at": 2, "new": "../{folder}/ckpt/inside"}, "lies in the root"),
@@ -273,7 +273,7 @@ def test_only_a_run_that_logs_or_is_a_fork_has_the_third_format(root, new, tmp_p
 
 @pytest.mark.parametrize("value", ["1", None, [1], torch.ones(2), 10**400, 1j])
 def test_what_is_no_number_is_not_logged(value, root):
-    with pytest.raises(stepkeep.Invalid, match="single numbers, and loss is"):
+    with pytest.raises(stepkeep.Invalid, match="logged loss must be a single number"):
         notes(root, lambda _, step: step.log(loss=value))
 
 

@@ -216,7 +216,7 @@ def test_root_that_its_own_store_began_is_left_to_it(quantize, root):
     with pytest.raises(CheckpointStopped):
         quantize(stop_at=1)
     stepkeep.gptqmodel.install()
-    with pytest.warns(stepkeep.RunWarning, match="own store began"):
+    with pytest.warns(stepkeep.RunWarning, match="checkpoint of GPTQModel's own store"):
         assert quantize().ran == [2, 3]
     assert not (root / "work").exists()
 

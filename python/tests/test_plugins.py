@@ -87,7 +87,7 @@ def test_host_that_differs_is_refused_with_the_version_that_works(root):
     [
         ({"steps": 3}, r"does not take \['steps'\]"),
         ({"interval": "often"}, "often"),
-        ({"allow_unknown": "yes"}, "must be a bool"),
+        ({"allow_unknown": "yes"}, "must be True or False"),
         ({"root": "s3://bucket/job"}, "mirror"),
     ],
 )

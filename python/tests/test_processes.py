@@ -60,7 +60,7 @@ def test_signal_stops_with_one_line_and_exit_code_75(start, root, name):
                     signal.raise_signal(signal.Signals["SIG" + sys.argv[1]])
                 run.state["last"] = step.index
     """
-    line = "stepkeep: stopped at 2 (signal); run the same command again to resume"
+    line = "stepkeep: stopped after 2 steps (signal); run the same command again to resume"
     assert output(start(code, name), 75) == ([], [line])
     assert stepkeep.load(root).state == {"last": 1}
 

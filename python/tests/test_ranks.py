@@ -75,7 +75,8 @@ def test_four_ranks_that_are_killed_end_with_the_bytes_of_a_straight_run(kills, 
 def test_signal_to_one_rank_stops_all_and_the_command_sees_them_as_one(root, command, straight):
     options = {"trouble": ["signal", 1, 2], "run": {"interval": "step:2"}, "linger": 2}
     _, lines = torchrun(root, **options)
-    assert [message[:21] for message in said(lines, "message")] == ["stopped at 3 (signal)"] * 2
+    stops = [message.partition(";")[0] for message in said(lines, "message")]
+    assert stops == ["stopped after 3 steps (signal)"] * 2
     status = command("status", root)
     assert (status["state"], status["stop_reason"], status["cursor"]) == ("stopped", "signal", 3)
     assert [rank["rank"] for rank in status["ranks"]] == [0, 1] and status["world_size"] == 2

@@ -91,7 +91,10 @@ class Attempt:
             handle = None
         if handle is None:
             where = "when this process was forked" if self.is_forked else "when the run ended"
-            raise NotFound(f"the artifact {name!r} was not yet committed {where}")
+            raise NotFound(
+                f"the artifact {name!r} was not yet committed {where}; run.flush() waits for the "
+                "commit in flight"
+            )
         return handle
 
     def log(self, position: int | None, numbers: Mapping[str, Any]) -> None:

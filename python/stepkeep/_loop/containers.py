@@ -45,7 +45,7 @@ class State(dict[Any, Any]):
     def __setitem__(self, key: Any, value: Any) -> None:
         self.activity.note()
         if self.activity.run_has_ended():
-            warn(f"the run has ended, so state[{key!r}] is not saved")
+            warn(f"the run has ended, so state[{key!r}] is not saved; assign it inside a step")
         super().__setitem__(key, value)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -144,7 +144,10 @@ class Artifacts(MutableMapping[str, Any]):
 
     def _change(self) -> None:
         if self._activity.run_has_ended():
-            raise Invalid("the last step has been committed, so this change could not be saved")
+            raise Invalid(
+                "the run has ended, so this change to run.artifacts cannot be saved; make it "
+                "inside a step"
+            )
         self._activity.note()
 
     def restore(self, names: list[str]) -> None:

@@ -19,7 +19,7 @@ class Deferred:
 
     def add(self, future: Future) -> None:
         if not callable(getattr(future, "result", None)):
-            raise Invalid(f"defer takes a future with a result() method, not {future!r}")
+            raise Invalid(f"defer takes a future with a result() method, not {future!r:.80}")
         self._futures.append(future)
 
     @property

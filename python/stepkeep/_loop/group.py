@@ -20,7 +20,10 @@ _FRAME = 256
 """Room for the usual message, so that it takes one collective."""
 _LENGTH = 8
 _GREETING = b"stepkeep/"
-_OUT_OF_STEP = "the ranks did not all make the same collective calls"
+_OUT_OF_STEP = (
+    "the ranks did not all make the same collective calls; every rank must enter the run and "
+    "finish the same steps"
+)
 _SLOW_S = 0.2
 """How long a rank waits before it announces that, and between checks for a rank that has left."""
 
@@ -31,7 +34,7 @@ class Group:
         if dist is None or not dist.is_available() or not isinstance(group, dist.ProcessGroup):
             raise Invalid(
                 "group must be a torch.distributed process group that this process is in, such as "
-                f"torch.distributed.group.WORLD, not {group!r}"
+                f"torch.distributed.group.WORLD, not {group!r:.80}"
             )
         self._torch, self._dist, self._group = sys.modules["torch"], dist, group
         self.rank: int = group.rank()
@@ -183,7 +186,7 @@ class Group:
         waiting = str(self._done)
         absent = [rank for rank in range(self.size) if self._read(f"waiting/{rank}") != waiting]
         if not absent or self.rank in absent:
-            return RankFailed(f"the ranks could not meet: {error}")
+            return RankFailed(f"the ranks could not reach one another: {error}")
         if len(absent) > 1:
             return RankFailed(f"ranks {absent} have not come, and one may have died: {error}")
         return RankFailed(f"rank {absent[0]} did not come, or has died: {error}", absent[0])

@@ -70,7 +70,7 @@ class Job:
 
     def after_step(self) -> None:
         if not self._ready:
-            raise Invalid("call run.start() just before the first step of a loop that you drive")
+            raise Invalid("run.boundary needs run.start() first; call it just before the first step")
         self._rng = None
 
     def after_boundary(self) -> None:
@@ -86,7 +86,7 @@ class Job:
     def _encode(self, state: object, encoder: Encoder) -> object:
         tree = encoder.encode(state, "state")
         if isinstance(tree, dict) and _OURS in tree:
-            raise Invalid(f"the key {_OURS!r} of a state is stepkeep's own")
+            raise Invalid(f"the key {_OURS!r} of a state is stepkeep's own; use another")
         self._decoder_check.run(encoder.samples.values())
         return tree
 

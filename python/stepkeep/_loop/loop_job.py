@@ -88,7 +88,7 @@ class LoopJob(Job):
 
     def _check_untracked(self) -> None:
         if self._store or self._rebuilding or self._has_finished_a_step:
-            raise Invalid("call run.track once, before the first step")
+            raise Invalid("call run.track or run.track_changes only once, before the first step")
 
     def module(self, name: str) -> Any:
         if (store := self._store or self._rebuilding) is None or isinstance(store, ChangeStore):
@@ -103,7 +103,7 @@ class LoopJob(Job):
         if "tracked" in self._restored and self._store is None:
             raise Mismatch(
                 "the checkpoint was made with run.track, and this run has not called it, "
-                "so the model lacks the finished steps"
+                "so the model lacks the finished steps; call run.track(model) before the loop"
             )
         if isinstance(self._store, ChangeStore):
             self._store.check_loaded()
@@ -159,7 +159,10 @@ class LoopJob(Job):
     def restore(self, tree: object, handles: Handles) -> None:
         state, self._restored = self._unpack(tree)
         if not isinstance(state, dict):
-            raise Mismatch("the checkpoint's state is no dict; resume it with its adapter")
+            raise Mismatch(
+                "the checkpoint's state is not a dict, so an adapter saved it; pass that as "
+                "Run(..., adapter=...)"
+            )
         self.state.clear()
         self.state.update(state)
         self._take(handles, is_tracked="tracked" in self._restored)

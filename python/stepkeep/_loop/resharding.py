@@ -103,8 +103,9 @@ def split_batches(
                         )
                 else:
                     raise Invalid(
-                        f"split_batches cannot divide state[{key!r}]; name a list of batches among "
-                        "its keys, and a value that all ranks have alike in shared="
+                        f"split_batches cannot divide state[{key!r}]; if it is a list of batches, "
+                        f"use split_batches({key!r}), and if it is the same on all ranks, use "
+                        f"split_batches(..., shared=[{key!r}])"
                     )
         ranges = {key: _range(key, sum(each), rank, size, wanted) for key, each in lengths.items()}
         state |= {key: [] for key in ranges}
@@ -137,7 +138,7 @@ def _range(
     if (sum(counts), len(counts)) != (total, size):
         raise Invalid(
             f"the old ranks have {total} batches in state[{key!r}], and the {size} new ones "
-            f"expect {counts}"
+            f"expect {counts}; give one count for each new rank, with that sum"
         )
     ends = [0, *accumulate(counts)]
     return ends[rank], ends[rank + 1]

@@ -228,10 +228,10 @@ class Run:
                 continue
             if job is not None and not job.activity.take():
                 raise Invalid(
-                    f"{step} used none of run.state, run.artifacts, run.defer and step.module "
-                    "on the loop's thread, so it was not marked finished; do not give a run to "
-                    "list() or to a pool, and call "
-                    "step.skip() in a step that has nothing to save"
+                    f"step {step.name!r} was not marked finished, because the loop's thread used "
+                    "none of run.state, run.artifacts, run.defer and step.module in it. If it has "
+                    "nothing to save, call step.skip(). Do not give a run to list() or to a pool, "
+                    "which take all its steps at once"
                 )
             self.boundary(step)
         self.finish()
@@ -256,7 +256,7 @@ class Run:
                 self._identity = self._identity | encode_identity(identity)
             self._resume(plan_of(steps))
         elif steps is not None or identity is not None:
-            raise Invalid("the run has its steps and its identity already")
+            raise Invalid("the run has its steps already; call run.start() with no arguments")
         self._running()
         self._before_steps()
         return self.cursor
@@ -346,11 +346,15 @@ class Run:
             raise Stopped(self.cursor, reason)
         if self.cursor == steps and isinstance(self._job, LoopJob):
             if unsaved := self._job.artifacts.never_taken():
-                warn(f"no step was left to run, so the artifacts {unsaved} are not saved")
+                warn(
+                    f"no step was left to run, so the artifacts {unsaved} are not saved; assign "
+                    "artifacts inside a step"
+                )
         elif self.cursor < steps:
             warn(
                 f"the run was left after {self.cursor} of {steps} steps, of which {self.durable} "
-                "are durable; a step counts only once the loop comes back for the next one"
+                "are durable; a step that is left by break or return does not count, so to stop "
+                "after a step, call run.request_stop() in it"
             )
 
     @_native.run_to_completion
@@ -469,7 +473,7 @@ class Run:
         job, replicas = self._loop("track_changes"), None
         if of_type("replicated", replicated, bool):
             if self._group is None:
-                raise Invalid("replicated=True needs a run with a group")
+                raise Invalid("replicated=True needs a run with a group; pass group= to Run")
             replicas = self._group.for_tensors()
         store = job.track_changes(model, replicas)
         self._once_started(partial(job.resume_changes, store))
@@ -537,12 +541,15 @@ class Run:
     def _running(self) -> list[Row]:
         self._entered()
         if self._attempt.has_ended():
-            raise Invalid("the run has ended")
+            raise Invalid("the run has ended; make a new Run to resume")
         if not self._attempt.is_running or self._plan is None:
             raise Invalid("the run has no steps; give them to Run, or to run.start")
         return self._plan
 
     def _loop(self, name: str) -> LoopJob:
         if not isinstance(self._job, LoopJob):
-            raise Invalid(f"run.{name} is not saved when the run has an adapter")
+            raise Invalid(
+                f"run.{name} cannot be used when the run has an adapter; return all that is to be "
+                "saved from the adapter's capture()"
+            )
         return self._job

@@ -63,7 +63,8 @@ class Host:
         """The error for a host that the plug-in cannot work with."""
         return stepkeep.Error(
             f"cannot run {self.distribution} on stepkeep: {why}; "
-            f"{self.distribution} {self.works} is known to work"
+            f"{self.distribution} {self.works} is known to work "
+            f"(pip install {self.distribution}=={self.works})"
         )
 
 

@@ -56,9 +56,9 @@ class Jobs:
     ) -> None:
         check_keywords(run_keywords, SET_BY_PLUGINS)
         if not isinstance(allow_unknown, bool):
-            raise stepkeep.Invalid(f"allow_unknown must be a bool, not {allow_unknown!r}")
+            raise stepkeep.Invalid(f"allow_unknown must be True or False, not {allow_unknown!r}")
         if not (host.is_known or allow_unknown):
-            why = f"{host.version} is untested, and allow_unknown=True would try it all the same"
+            why = f"version {host.version} is untested, and allow_unknown=True would try it anyway"
             raise host.refusal(why)
         self._root = absolute(root)
         self._host, self._allows_unknown, self._keywords = host, allow_unknown, run_keywords
@@ -75,7 +75,8 @@ class Jobs:
         if (named := list(dict.fromkeys(things))) and not self._allows_unknown:
             raise stepkeep.Invalid(
                 f"stepkeep does not know all the state of {', '.join(named)}, so a resume might "
-                "give another model; install(..., allow_unknown=True) tries it all the same"
+                "give a different model; leave that out, or try it anyway with "
+                "install(..., allow_unknown=True) or --allow-unknown"
             )
 
     @contextmanager

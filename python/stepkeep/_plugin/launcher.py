@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import runpy
 import sys
 import warnings
@@ -35,6 +36,11 @@ def launch(plugin: str, host_package: str, *, host_command: str | None = None) -
         parser.error("give a script, or -m and a module, after the root")
     if program[0] != "-m" and not os.path.exists(program[0]):
         parser.error(f"there is no script {program[0]}; stepkeep's options come before the root")
+    # Only the outermost package, which is found without being imported.
+    if program[0] == "-m" and not (
+        (package := program[1].partition(".")[0]) and importlib.util.find_spec(package)
+    ):
+        parser.error(f"there is no module {package!r}; check its name, or install it")
     try:
         root = absolute(root)
         check_keywords({k: v for k, v in keywords.items() if k != "allow_unknown"}, SET_BY_PLUGINS)
@@ -54,15 +60,22 @@ def _parser(plugin: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=f"python -m {plugin}",
         usage="%(prog)s [--KEYWORD VALUE]... ROOT (SCRIPT | -m MODULE) [ARGUMENT]...",
-        description="Runs a script so that it resumes after a kill. The options are install's.",
+        description="Runs a script unchanged, and saves a checkpoint after every layer. After a "
+        "kill, run the same command again to resume. These options come before ROOT, and are "
+        "the keywords of stepkeep.Run. A VALUE is a Python literal, such as 3 or False, or text.",
+        epilog="Example: %(prog)s --interval 10m ckpt quantize.py --model my-model",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    parser.add_argument("root", help="the checkpoint's folder")
-    parser.add_argument("--allow-unknown", action="store_true")
+    parser.add_argument("root", metavar="ROOT", help="The folder that holds the checkpoints.")
+    unknown = "Tries a version or an option that stepkeep has not tested."
+    parser.add_argument("--allow-unknown", action="store_true", help=unknown)
+    doc = inspect.getdoc(stepkeep.Run) or ""
+    helps = dict(re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", doc.replace("%", "%%"), re.MULTILINE))
     for name in inspect.signature(stepkeep.Run).parameters:
         if name not in ("root", "group", "on_event", *SET_BY_PLUGINS):
-            parser.add_argument(f"--{name.replace('_', '-')}", type=_value, metavar="VALUE")
+            flag = f"--{name.replace('_', '-')}"
+            parser.add_argument(flag, type=_value, metavar="VALUE", help=helps.get(name))
     return parser
 
 

@@ -61,7 +61,7 @@ def describe_dtype(dtype: Any, where: KeyPath) -> object:
         description = formats.dtype_to_descr(dtype)
         if formats.descr_to_dtype(description) == dtype:
             return description
-    raise refuse(where, f"is an array of {dtype}, which cannot be stored")
+    raise refuse(where, f"is an array of {dtype}, which cannot be stored; convert it with tolist()")
 
 
 def find(array: Any, where: KeyPath) -> Found:

@@ -164,16 +164,18 @@ def find(tensor: Any, where: KeyPath) -> Found:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         raise refuse(where, f"is a {type_name(tensor)}; give its data as a plain tensor")
     if tensor.is_meta:
-        raise refuse(where, "is a meta tensor, which has no data")
+        raise refuse(where, "is a meta tensor, which has no data; load it first, or leave it out")
     if tensor.layout != torch.strided or tensor.is_nested:
         raise refuse(where, "is a sparse or nested tensor; give its parts as dense ones")
     dtype, shape = signature(tensor)
     if dtype not in _NAMES or (dtype == "F4" and not (shape and tensor.is_contiguous())):
-        raise refuse(where, f"is a {tensor.dtype} tensor, which cannot be stored as it is")
+        parts = "its int_repr() and its scales" if tensor.is_quantized else "it viewed as uint8"
+        raise refuse(where, f"is a {tensor.dtype} tensor, which cannot be stored; give {parts}")
     if tensor.numel() and is_truncated(
         tensor, span(tensor.shape, tensor.stride()) * tensor.itemsize
     ):
-        raise refuse(where, "is a tensor whose storage was released or shrunk")
+        why = "is a tensor whose storage was released or shrunk, as offloading does"
+        raise refuse(where, f"{why}; load it first, or leave it out")
     tensor = tensor.detach().resolve_conj().resolve_neg()
     size, device = tensor.element_size(), str(tensor.device)
     strides = tuple(stride * size for stride in tensor.stride())
@@ -207,7 +209,7 @@ def empty(dtype: str, shape: Sequence[int], order: Sequence[int]) -> tuple[Any, 
 def empty_on(device: str, dtype: str, shape: Sequence[int], order: Sequence[int]) -> Any:
     torch, sizes = require(), list(shape)
     if (kind := getattr(torch, _NAMES.get(dtype, ""), None)) is None:
-        raise Error(f"torch {torch.__version__} has no dtype for {dtype}")
+        raise Error(f"torch {torch.__version__} has no dtype for {dtype}; upgrade torch")
     if dtype == "F4":
         # Under deterministic algorithms torch fills each new tensor, which it cannot do for FP4.
         kind, sizes[-1] = torch.uint8, sizes[-1] // 2

@@ -11,7 +11,7 @@ from .._tensors import torch_backend
 from .detection import fingerprints
 from .detection.fingerprints import Batch, Fingerprint
 from .detection.scan import Scan
-from .diagnostics import mismatch
+from .diagnostics import NOT_LOADED, mismatch
 from .model import tensors, tree
 from .model.slot import REGISTERED, Scratch, Slot
 from .model.slots import slots_of
@@ -70,7 +70,10 @@ class ChangeStore(ModuleStore):
         self._artifacts = Broadcast(artifacts, self._replicas) if self._replicas else artifacts
         self._origin = state.get("origin") or Origin.of(self._first).pack()
         if cursor and not state.get("changes_only", bool(reused) and not state):
-            raise Mismatch("the checkpoint was made without run.track_changes")
+            raise Mismatch(
+                "the checkpoint was made without run.track_changes; resume as the first attempt "
+                "ran, or use a new root"
+            )
         if cursor and (found := Origin.unpack(self._origin).differences(self._first, {}, {}, {})):
             self._diagnostics.another_model(found)
         self._pending = [self._record(position) for position in range(cursor)]
@@ -115,7 +118,7 @@ class ChangeStore(ModuleStore):
                     self._load(loader, record, self._holders)
             self._latest = Scan(self._model, self._latest)
             if wrong := self._failed_to_load(self._latest, loader):
-                raise mismatch(wrong, "\nThey were loaded, but the model does not show them")
+                raise mismatch(wrong, NOT_LOADED)
             del self._pending[: len(due)]
 
     def _hold_in_turn(self, records: Sequence[StepRecord]) -> None:
@@ -131,7 +134,7 @@ class ChangeStore(ModuleStore):
         slots: dict[str, Slot] = {}
         for name in names:
             if (node := tree.find(self._model, name)) is None:
-                raise Invalid(f"{name!r} names no submodule of the model")
+                raise Invalid(f"{name!r} names no submodule of the model; {tree.NAMING}")
             if self._position < self._reused:
                 self._refuse_lost(_registered(node))
             elif self._is_saver:
@@ -146,7 +149,7 @@ class ChangeStore(ModuleStore):
             if (record := self._holders.get(path)) is not None and record.position in self._lost:
                 raise Invalid(
                     f"the replay needs {path} as step {record.name!r} left it, and a later step "
-                    "has replaced that; fork at a cursor that is retained"
+                    "has replaced that; fork at a cursor that `stepkeep status` lists as retained"
                 )
 
     def check_reused(self, position: int) -> None:
@@ -197,7 +200,8 @@ class ChangeStore(ModuleStore):
             if (old := had.get(path, new)).cls != new.cls:
                 raise Invalid(
                     f"step {record.name!r} changed {path} from a {old.cls} to a {new.cls}, and "
-                    "track_changes saves only parameters and buffers"
+                    "track_changes saves only parameters and buffers; use "
+                    "run.track(model, rebuild=fn)"
                 )
 
     def _record(self, position: int) -> StepRecord:

@@ -8,7 +8,11 @@ from .._errors import Invalid, Mismatch, warn
 Difference: TypeAlias = tuple[str, str | None, str | None]
 """A path, what the checkpoint has there, and what this run has."""
 
-_REBUILD = "run.track(model, rebuild=fn), where fn(step) does that again"
+_REBUILD = "run.track(model, rebuild=fn), where fn(step) makes the same change again"
+NOT_LOADED = (
+    "\nThey were loaded, but the model does not show them: a hook, a parametrization or an "
+    "offloader may give other values. Leave it out, or save these tensors in run.artifacts"
+)
 
 
 class Diagnostics:
@@ -33,9 +37,10 @@ class Diagnostics:
         self._report(
             "worked ahead",
             f"{list_names(paths)} changed during the earlier step {step!r}, and other threads "
-            f"were running: {list_names(threads)}. That is taken for a later step's work, so a "
-            "resume before that step undoes it. If so, give run.track works_ahead=True; if the "
-            "earlier step made the change, give it works_ahead=False",
+            f"were running: {list_names(threads)}. stepkeep assumes that they work ahead on a "
+            "later step, and saves the change only with that step. If that is right, use "
+            "run.track(model, works_ahead=True); if the earlier step made the change, use "
+            "works_ahead=False",
         )
 
     def not_remade(self, differences: Sequence[Difference]) -> None:
@@ -72,7 +77,8 @@ class Diagnostics:
     def moved_classes(self, differences: Sequence[Difference]) -> None:
         (path, saved, has), *_ = differences
         what = f"{path} was a {saved} and is a {has}"
-        self._differs(f"{what}, of the same name in another Python module", differences)
+        advice = "check that you import the same code as the first attempt did"
+        self._differs(f"{what}, of the same name in another Python module; {advice}", differences)
 
     def not_as_saved(self, message: str, paths: Sequence[str]) -> None:
         differences = [(path, "the saved values", "other values") for path in paths]

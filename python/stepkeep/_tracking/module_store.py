@@ -10,7 +10,7 @@ from .._tensors.torch_backend import DeviceFor
 from .detection import fingerprints
 from .detection.metadata import slot_info
 from .detection.scan import Scan
-from .diagnostics import Diagnostics, Difference, class_mismatch, list_names, mismatch
+from .diagnostics import NOT_LOADED, Diagnostics, Difference, class_mismatch, list_names, mismatch
 from .model import tree
 from .model.slot import REGISTERED, Scratch
 from .model.slots import slots_of
@@ -266,8 +266,10 @@ class ModuleStore:
         last_use = {record.name: record for record in records}
         for record in records:
             if record.module_artifact not in artifacts:
-                lacks = f"it lacks {record.name!r}"
-                raise Mismatch(f"the checkpoint was made without run.track: {lacks}")
+                raise Mismatch(
+                    f"the checkpoint was made without run.track: it lacks {record.name!r}; resume "
+                    "without run.track, or use a new root"
+                )
             if record.description_artifact in artifacts:
                 record.read_description(artifacts[record.description_artifact])
                 self.is_described = True
@@ -303,9 +305,13 @@ class ModuleStore:
         wrong = self._failed_to_load(after, loader)
         extra = [path for path, _, _ in wrong if holders[path].entries[path].kind == "extra"]
         if len(extra) < len(wrong):
-            raise mismatch(wrong, "\nThey were loaded, but the model does not show them")
+            raise mismatch(wrong, NOT_LOADED)
         if extra:
-            self._diagnostics.not_as_saved("{} was loaded, but the module does not show it", extra)
+            message = (
+                "{} was loaded, but the module does not show it; get_extra_state must return what "
+                "set_extra_state was given"
+            )
+            self._diagnostics.not_as_saved(message, extra)
         return after
 
     def _failed_to_load(self, after: Scan, loader: Loader) -> list[Difference]:
@@ -339,4 +345,5 @@ class ModuleStore:
             if path not in noted and remade.describe(after, path) != remade.describe(before, path)
         ]
         if changed:
-            self._diagnostics.not_as_saved("rebuild changed {}, which no step had changed", changed)
+            message = "rebuild changed {}, which no step had changed; repeat only what the step did"
+            self._diagnostics.not_as_saved(message, changed)

@@ -233,7 +233,8 @@ class Encoder:
             reached, other = furthest.get(view.device, (0, ""))
             if start < reached:
                 pair = f"{describe(other)} and {describe(where)}"
-                warn(f"{pair} overlap in memory, and will be separate after a resume")
+                advice = "if a step writes into one, keep only the larger and slice it again"
+                warn(f"{pair} overlap in memory, and will be separate after a resume; {advice}")
                 return
             furthest[view.device] = end, where
 

@@ -4,7 +4,7 @@ import random
 import sys
 from typing import Any
 
-from .._errors import DeviceError, Error
+from .._errors import DeviceError, Error, NewerFormat
 from .._tensors import numpy_backend, torch_backend
 from .._tensors.torch_backend import DeviceFor
 
@@ -28,7 +28,7 @@ def restore(states: dict[str, Any], device_for: DeviceFor | None = None) -> None
         try:
             _restore(name, state, device_for)
         except Exception as error:
-            kind = type(error) if isinstance(error, DeviceError) else Error
+            kind = type(error) if isinstance(error, DeviceError | NewerFormat) else Error
             raise kind(
                 f"the saved state of the {name} generator cannot be restored: {error}"
             ) from error
@@ -47,7 +47,7 @@ def _restore(name: str, state: Any, device_for: DeviceFor | None) -> None:
         if device_for is None or device_for("mps:0").startswith("mps"):
             torch_backend.require().mps.set_rng_state(state)
     else:
-        raise Error("this release does not know that generator")
+        raise NewerFormat("this release does not know that generator; upgrade stepkeep")
 
 
 def _restore_on_gpus(kind: str, states: list[Any], device_for: DeviceFor | None) -> None:

@@ -59,7 +59,7 @@ class _Encoder:
                 for key, item in value.items()
             }
             if len(entries) != len(value):
-                raise refuse(where, "has two keys that read the same as text")
+                raise refuse(where, "has two keys that read the same as text; rename one")
             return entries
         if isinstance(value, list | tuple | set | frozenset):
             self._traversal.count(len(value))
@@ -75,7 +75,7 @@ def _flag(value: Any, where: KeyPath) -> object:
     if not (inspect.isfunction(value) or inspect.ismethod(value) or inspect.isbuiltin(value)):
         return value
     if value.__name__ == "<lambda>":
-        raise refuse(where, "is a lambda, which has no name to know it by; use a def")
+        raise refuse(where, "is a lambda, which has no name to compare on a resume; use a def")
     return f"{value.__module__}.{value.__qualname__}"
 
 
@@ -107,5 +107,5 @@ def _scalar(value: Any, where: KeyPath) -> object:
         return str(value)
     if numpy is not None and isinstance(value, type) and issubclass(value, numpy.generic):
         return str(numpy.dtype(value))
-    advice = "give settings as plain values, and data as a digest"
+    advice = "give settings as plain values, and data as a digest such as stepkeep.fingerprint(path)"
     raise refuse(where, f"is a {type_name(value)}, which an identity cannot hold; {advice}")

@@ -54,13 +54,13 @@ def register(
     # A class that is defined again, as in a notebook, may take its own name over.
     other = by_name[name].cls if name in by_name else cls
     if (other.__module__, other.__qualname__) != (cls.__module__, cls.__qualname__):
-        raise Invalid(f"the name {name!r} is registered for {other.__qualname__} already")
+        raise Invalid(f"the name {name!r} is registered for {other.__qualname__} already; use another")
     if encode is not None and decode is not None:
         registered = Registered(cls, name, encode, decode)
     elif encode is None and decode is None:
         registered = Registered(cls, name, *_default_codec(cls))
     else:
-        raise Invalid("give both encode and decode, or neither")
+        raise Invalid("register needs both encode and decode, or neither")
     by_type[cls] = by_name[name] = registered
     return cls
 
@@ -71,18 +71,27 @@ def _default_codec(cls: Any) -> tuple[Callable[[Any], object], Callable[[Any], o
     if issubclass(cls, tuple) and hasattr(cls, "_fields"):
         return (lambda value: value._asdict()), (lambda fields: cls(**fields)), False
     if not dataclasses.is_dataclass(cls):
-        raise Invalid(f"{cls.__qualname__} is no dataclass, so it needs encode and decode")
+        raise Invalid(
+            f"{cls.__qualname__} is not a dataclass, a named tuple or an enum, so register needs "
+            "encode and decode for it"
+        )
     names = [field.name for field in dataclasses.fields(cls)]
     blank: Any = cls
 
     def encode(value: Any) -> object:
         if others := sorted(getattr(value, "__dict__", {}).keys() - set(names)):
-            raise Invalid(f"{others} are not fields, and would be lost; give encode and decode")
+            raise Invalid(
+                f"its attributes {others} are not fields, and would be lost; make them fields, or "
+                "give register encode and decode"
+            )
         return {name: getattr(value, name) for name in names}
 
     def decode(fields: dict[str, object]) -> object:
         if fields.keys() != set(names):
-            raise Invalid(f"the checkpoint has the fields {list(fields)}, the class has {names}")
+            raise Invalid(
+                f"the checkpoint has the fields {list(fields)}, the class has {names}; give "
+                "register encode and decode, and convert the old fields there"
+            )
         # Not through `__init__`: `__post_init__` would act on the values a second time.
         value = blank.__new__(blank)
         for name, field in fields.items():

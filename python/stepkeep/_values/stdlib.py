@@ -37,13 +37,13 @@ def _from_defaultdict(value: Any) -> object:
 
 def _from_counter(value: Any) -> object:
     if vars(value):
-        raise Invalid(f"the Counter's attributes {sorted(vars(value))} would be lost")
+        raise Invalid(f"the Counter's attributes {sorted(vars(value))} would be lost; give a dict")
     return dict(value)
 
 
 def _from_zone(zone: Any) -> object:
     if zone.key is None:
-        raise Invalid("a ZoneInfo that was read from a file has no key to find it by")
+        raise Invalid("a ZoneInfo that was read from a file has no key; use ZoneInfo(name)")
     return zone.key
 
 

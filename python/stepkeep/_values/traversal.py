@@ -51,11 +51,11 @@ class Traversal:
         """Converts a value that may hold others, and that lies inside `depth` containers."""
         key, deepest = id(value), self._deepest
         if key in self._open:
-            raise refuse(where, "contains itself")
+            raise refuse(where, "contains itself; break the cycle")
         done = None if self._limit is None else self._done.get(key)
         self._deepest = depth if done is None else depth + done[2]
         if self._deepest >= MAX_NESTING:
-            raise refuse(where, f"is nested more than {MAX_NESTING} deep")
+            raise refuse(where, f"is nested more than {MAX_NESTING} deep; flatten it")
         if done is None:
             size, data, made = self.size, self.data, self.made
             self._open.add(key)

@@ -85,7 +85,7 @@ class _Job:
 
     def check_finished(self) -> None:
         if self._position < len(self._plan):
-            raise HOST.refusal(f"it never tuned {self._plan[self._position]}")
+            raise HOST.refusal(f"it skipped the planned step {self._plan[self._position]}")
 
     def _tick(self, phase: str | None, original: Callable[..., Any], *arguments: Any) -> Any:
         self._run.tick(phase)
@@ -169,7 +169,7 @@ class _Job:
             self._start(None)
         run, position = self._run, self._position
         if self._plan[position : position + 1] != [names]:
-            raise HOST.refusal(f"it tunes {names} out of turn")
+            raise HOST.refusal(f"it tunes {names} in another order than stepkeep planned")
         self._position += 1
         description, tensors = f"changes/{position}", f"layers/{'+'.join(names)}"
         generators, torch = f"generators/{position}", self._host.torch

@@ -20,8 +20,8 @@ def generators(torch: Any) -> bytes:
 def restore_generators(torch: Any, stored: stepkeep.Stored | None) -> None:
     if stored is None:
         message = (
-            "the kept steps were tuned by a stepkeep that did not note their generators, so the "
-            "later ones draw other batches than they did in the parent"
+            "an older stepkeep tuned this fork's kept steps and did not save their random "
+            "generators, so the later steps draw other batches than they did in the parent root"
         )
         warnings.warn(message, stepkeep.RunWarning, stacklevel=1)
         return

@@ -41,7 +41,7 @@ def install(
     """
     check_keywords(run_keywords, ("steps", "adapter", "replay"))
     if not isinstance(allow_unknown, bool):
-        raise stepkeep.Invalid(f"allow_unknown must be a bool, not {allow_unknown!r}")
+        raise stepkeep.Invalid(f"allow_unknown must be True or False, not {allow_unknown!r}")
     host = _seams.find()
     sessions = Sessions(host, root, run_keywords)
     stepkeep.register(host.InputCache, "gptqmodel.InputCache")

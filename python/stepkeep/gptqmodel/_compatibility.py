@@ -35,14 +35,16 @@ def admit(
         pass
     kind, method = model.model.config.model_type, _method(model.quantize_config)
     if why := FAILED.get((kind, method)):
-        raise _Refused(f"a {kind} model cannot have a checkpoint with {method}: {why}")
+        raise _Refused(
+            f"a {kind} model cannot have a checkpoint with {method}: {why}; quantize it without one"
+        )
     unknown = list(_unknown(model))
     arguments = {"embed_quant_config": embed_quant_config, "adapter": adapter}
     unknown += [f"the option {name}" for name, value in arguments.items() if value is not None]
     if unknown and not allow_unknown:
         raise _Refused(
             f"stepkeep has not tested {', '.join(dict.fromkeys(unknown))}, so a resume might give "
-            "another model; install(allow_unknown=True) tries it all the same"
+            "a different model; install(allow_unknown=True) tries it anyway"
         )
 
 
@@ -57,7 +59,7 @@ def _unknown(model: Any) -> Iterator[str]:
     if not HOST.is_known:
         yield f"gptqmodel {HOST.version} (it knows {HOST.works})"
     if (method := _method(settings)) not in PASSED:
-        yield f"the method {method} beyond GPTQModel's own limits"
+        yield f"the method {method} with a model or options that GPTQModel's checkpoints refuse"
     elif kind not in PASSED[method]:
         yield f"the model type {kind} with {method}"
     if not type(model.model).__module__.startswith("transformers."):

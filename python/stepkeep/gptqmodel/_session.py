@@ -76,7 +76,10 @@ class Sessions:
             raise stepkeep.Invalid("a checkpoint needs offload_to_disk=True in the quantize config")
         with ExitStack() as stack:
             if self._jobs is None and _is_their_root(root := _root(config, model)):
-                message = f"GPTQModel's own store began {root}, and goes on there without stepkeep"
+                message = (
+                    f"{root} holds a checkpoint of GPTQModel's own store, so this job resumes "
+                    "without stepkeep; use a new folder to start again with stepkeep"
+                )
                 warnings.warn(message, stepkeep.RunWarning, stacklevel=3)
                 yield stack.enter_context(self._host.checkpoint_session(config, model))
                 return

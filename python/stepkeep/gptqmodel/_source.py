@@ -28,7 +28,8 @@ def digests(folder: Path) -> dict[str, str]:
         shards = {"model.safetensors"}
     if missing := sorted(name for name in shards if not (folder / name).is_file()):
         raise NotImplementedError(
-            f"a checkpoint needs safetensors, and {folder} has no {missing[0]}"
+            f"a checkpoint needs safetensors, and {folder} has no {missing[0]}; convert the model "
+            "with save_pretrained first"
         )
     return {
         name: hub_digest(folder / name) or _fingerprint(folder / name)

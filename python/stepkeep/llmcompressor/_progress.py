@@ -160,7 +160,8 @@ class Progress:
             return
         raise stepkeep.Invalid(
             f"this fork cannot be replayed up to {self._steps[finished].name!r}, since {why}; fork "
-            "at a cursor that is retained, of which keep_every gives more"
+            "at a cursor that `stepkeep status` lists as retained. install(keep_every=N) retains "
+            "every Nth"
         )
 
     def _replay(self, step: Finished) -> None:

@@ -67,7 +67,7 @@ def _reduce(value: Any, where: KeyPath, classes: set[str]) -> tuple[str, object]
         if not isinstance(value, torch.Tensor):
             return None
         advice = "pass its class to torch.serialization.add_safe_globals or to stepkeep.register"
-        raise refuse(where, f"is a {type_name(value)}, which may not be loaded; {advice}")
+        raise refuse(where, f"is a {type_name(value)}, which is not known to be safe to load; {advice}")
     classes.add(name := class_name(cls))
     if isinstance(value, enum.Enum):
         return "stepkeep.enum", (name, value.value)
@@ -81,9 +81,8 @@ def _reduce(value: Any, where: KeyPath, classes: set[str]) -> tuple[str, object]
         inner = {name: getattr(value, name) for name in names}
         return "stepkeep.wrapper", (name, inner, context, tuple(value.shape), value.stride())
     if value.numel() and not value.data_ptr():
-        raise refuse(
-            where, f"is a {type_name(value)}, which has no __tensor_flatten__; register it"
-        )
+        why = f"is a {type_name(value)}, which has no __tensor_flatten__"
+        raise refuse(where, f"{why}; give its class to stepkeep.register, with encode and decode")
     return "stepkeep.subclass", (name, tensors.own_data(value), dict(vars(value)))
 
 
@@ -102,7 +101,10 @@ def _rebuild(record: str, fields: Any) -> object:
             return torch._make_per_tensor_quantized_tensor(integers, *scheme)
         return torch._make_per_channel_quantized_tensor(integers, *scheme)
     if (cls := safe_classes().get(fields[0])) is None:
-        raise Error(f"{fields[0]} is not on torch's safe list")
+        raise Error(
+            f"{fields[0]} is not on torch's safe list; pass it to "
+            "torch.serialization.add_safe_globals"
+        )
     match record, fields[1:]:
         case "stepkeep.enum", (value,):
             return cls(value)
@@ -117,7 +119,7 @@ def _rebuild(record: str, fields: Any) -> object:
             if state is not None:
                 _set_state(built, state)
             return built
-    raise Error(f"this release does not know the record {record!r}")
+    raise Error(f"this release does not know the record {record!r}; upgrade stepkeep")
 
 
 def _set_state(target: Any, state: Any) -> None:

@@ -16,6 +16,7 @@ _WRAPPERS = {
 }
 """torch's wrappers, each with the name of the module in it."""
 _LONGEST_PATH = 10_000
+NAMING = 'use names from model.named_modules(), such as "model.layers.0"'
 
 
 class Traits(NamedTuple):
@@ -96,7 +97,10 @@ def walk(top: Node, skips: Callable[[Node], bool] | None = None) -> Iterator[Nod
     stack = [top]
     while stack:
         if len((node := stack.pop()).path) > _LONGEST_PATH:
-            raise Invalid(f"the model contains itself, as at {node.path[:60]}...")
+            raise Invalid(
+                f"the model contains itself, as at {node.path[:60]}...; a module must not have its "
+                "parent as a submodule"
+            )
         if skips is not None and skips(node):
             continue
         yield node
@@ -135,11 +139,13 @@ def step_path(model: Any, name: str) -> str:
     try:
         module = root(model.get_submodule(name)).module
     except AttributeError as error:
-        raise Invalid(f"the step {name!r} names no submodule of the model: {error}") from None
+        raise Invalid(
+            f"the step {name!r} names no submodule of the model: {error}; {NAMING}"
+        ) from None
     for node in walk(root(model)):
         if node.module is module:
             return node.path
-    raise Invalid(f"the step {name!r} names a module that is not registered in the model")
+    raise Invalid(f"the step {name!r} names a module that is not registered in the model; {NAMING}")
 
 
 def step_module(model: Any, name: str, path: str) -> Any:
@@ -148,7 +154,10 @@ def step_module(model: Any, name: str, path: str) -> Any:
         return model.get_submodule(name)
     except AttributeError as error:
         if (owner := at(model, parent(path))) is None or at(model, path) is None:
-            raise Invalid(f"the step {name!r} names no submodule of the model: {error}") from None
+            raise Invalid(
+                f"the step {name!r} names no submodule of the model any more: {error}; an earlier "
+                "step must not remove it"
+            ) from None
         return owner.module._modules[leaf(path)] if path else model
 
 

@@ -91,4 +91,9 @@ def check_layouts(
         if is_unsaved and tree.lies_in(path, owners):
             differences.append((path, None, info.layout()))
     if differences:
-        raise mismatch(sorted(differences))
+        advice = (
+            "\nLoad the original model afresh. If the first release of stepkeep began this root, "
+            "and its steps changed these shapes or dtypes, use run.track(model, rebuild=fn), "
+            "where fn(step) changes them again"
+        )
+        raise mismatch(sorted(differences), advice)

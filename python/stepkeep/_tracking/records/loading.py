@@ -73,7 +73,7 @@ class Loader:
         """Copies a value into its slot, with the order and untying that format version 1 notes."""
         self.loaded[path] = fingerprints.of_value(value)
         if (slot := self._slot(path)) is None:
-            raise mismatch([(path, "a tensor", None)])
+            raise mismatch([(path, "a tensor", None)], "\nLoad the original model afresh")
         if not note or slot.offloaded_to():
             slot.update(value, None, self._scratch)
             return
@@ -267,7 +267,10 @@ class Loader:
                         return api.DTensor.from_local(
                             tensor, other.device_mesh, placements, **layout
                         )
-        raise Mismatch(f"{path} was a DTensor on a mesh that this model has no such tensor on")
+        raise Mismatch(
+            f"{path} was saved as a DTensor, and no tensor of this model has its device mesh and "
+            "placements; shard the model as the first attempt did"
+        )
 
     def _keep_order(self, record: StepRecord, entries: Mapping[str, Entry]) -> None:
         """Restores the order of `state_dict()`, which changes when a step registers a tensor."""

@@ -54,7 +54,7 @@ class Saver:
                 if is_own:
                     raise
                 self._diagnostics.unsaved(
-                    f"step {record.name!r} changed what is not saved: {error}"
+                    f"step {record.name!r} changed a value that cannot be saved: {error}"
                 )
         for path in changed:
             if path not in after.infos and path not in record.entries:
@@ -138,7 +138,7 @@ class Saver:
 
         def put(raw: RawTensor) -> str:
             if raw.dtype == "C128":
-                raise refuse(path, "holds a complex128 tensor, which safetensors cannot")
+                raise refuse(path, "holds a complex128 tensor, which safetensors cannot store; use complex64")
             self.others[keys.setdefault(id(raw), f"{path}/{len(keys)}")] = raw
             return keys[id(raw)]
 
@@ -209,7 +209,10 @@ class Saver:
 
     def _node(self, path: str) -> tree.Node:
         if (node := tree.at(self._model, path)) is None:
-            raise Invalid(f"the module {path!r} went while it was saved; run.defer such work")
+            raise Invalid(
+                f"another thread removed the module {path!r} while it was being saved; give that "
+                "thread's future to run.defer"
+            )
         return node
 
 
@@ -235,7 +238,7 @@ def check_storable(
                     serialization.to_tree(tensor, path, lambda raw: "")
             except Invalid as error:
                 diagnostics.unsaved(
-                    f"unless its step converts it, the run will fail there: {error}"
+                    f"a value cannot be saved, so its step will fail unless it converts it: {error}"
                 )
     for path, why in live.unreadable.items():
         if tree.lies_in(path, modules):
