@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any, TypeAlias
 
 from . import _native
-from ._errors import Invalid, BadArgument
+from ._errors import Invalid, InvalidArgument
 from ._key_path import check_text
 
 Duration: TypeAlias = str | float | timedelta
@@ -20,9 +20,9 @@ Duration: TypeAlias = str | float | timedelta
 _TYPES: dict[type, str] = {bool: "True or False", bytes: "bytes", Mapping: "a dict"}
 
 
-def wrong(what: str, wanted: str, value: object) -> BadArgument:
+def wrong(what: str, wanted: str, value: object) -> InvalidArgument:
     # Cut short, since the value may be a whole model.
-    return BadArgument(f"{what} must be {wanted}, not {value!r:.80}")
+    return InvalidArgument(f"{what} must be {wanted}, not {value!r:.80}")
 
 
 def of_type(what: str, value: Any, kind: type) -> Any:

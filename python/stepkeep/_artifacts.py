@@ -25,22 +25,23 @@ atexit.register(_folders.clear)
 
 
 class Frozen:
-    """A file that you promise not to change or remove until its step is durable.
+    """A file, given as an artifact, that you will not change or remove until its step is durable.
 
-    It is then copied in the background, where a plain `Path` is copied before the loop goes on.
+    It is copied in the background. A plain `Path` is copied before the loop goes on.
     """
 
     __slots__ = ("path",)
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path_of("a Frozen path", path)).absolute()
+        """The file, as an absolute path."""
 
     def __repr__(self) -> str:
         return f"Frozen({str(self.path)!r})"
 
 
 class Stored:
-    """An artifact that the run has taken. It works after the run has closed, too.
+    """A handle to a saved artifact. It can be read after the run has ended, too.
 
     Reading it raises `Corrupt` if the bytes fail their check, and `NotFound` if the root no longer
     holds them.
@@ -53,7 +54,7 @@ class Stored:
 
     @property
     def digest(self) -> str:
-        """The BLAKE3 of the bytes, in hex."""
+        """The BLAKE3 digest of the bytes, in hex."""
         return self._handle.digest
 
     @property
@@ -62,11 +63,11 @@ class Stored:
         return self._handle.size
 
     def read(self) -> bytes:
-        """The bytes, checked against the digest."""
+        """Returns the bytes, checked against the digest."""
         return self._handle.read()
 
     def path(self) -> Path:
-        """A read-only file with the bytes. A small artifact is extracted to scratch space."""
+        """Returns a read-only file with the bytes. A small artifact is first copied into one."""
         path = self._handle.path()
         _folders.setdefault(path.parent, self._handle)
         return path
@@ -74,7 +75,16 @@ class Stored:
     def tensors(
         self, framework: Literal["torch", "numpy"] = "torch", device: object = "cpu"
     ) -> dict[str, Any]:
-        """The tensors of a safetensors artifact, by name. Each is row-major and writable."""
+        """Reads a dict of tensors, or a safetensors file. Each tensor is row-major and writable.
+
+        Args:
+            framework: `"torch"` for tensors, or `"numpy"` for arrays.
+            device: Where torch's tensors go.
+
+        Raises:
+            Invalid: The artifact holds no tensors, or the framework lacks one of their dtypes.
+            DeviceError: The tensors cannot be moved to `device`.
+        """
         if of_type("framework", framework, str) == "torch":
             torch_backend.check_device(device)
             raws = self._handle.tensors(partial(allocate, torch_backend))
@@ -99,6 +109,7 @@ class Stored:
 Artifact: TypeAlias = (
     bytes | bytearray | memoryview | os.PathLike[str] | Frozen | Stored | Mapping[str, Any]
 )
+"""What can be saved as an artifact: bytes, a file, a `Stored` handle or a dict of tensors."""
 
 
 _KINDS = (dict, bytes, bytearray, memoryview, Frozen, Stored, os.PathLike, Mapping)

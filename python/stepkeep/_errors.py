@@ -10,22 +10,26 @@ from ._native import EXIT_STOPPED
 
 
 class Error(Exception):
-    """The base of all that stepkeep raises. What your own code raises passes through."""
+    """The base class of stepkeep's errors. What your own code raises passes through unchanged."""
 
 
 class Invalid(Error, ValueError):
     """A value, a keyword or an order of calls that stepkeep does not accept."""
 
 
-class BadArgument(Invalid, TypeError):
+class InvalidArgument(Invalid, TypeError):
     """An argument of the wrong type or range, which callers may also catch as a `TypeError`."""
 
 
 class Stopped(Error):
-    """The run stopped on request, and `cursor` steps are durable.
+    """The run was asked to stop, and has committed. Run the same command again to resume.
 
-    `reason` is `"signal"`, `"deadline"`, `"operator"` or `"caller"`. If nothing catches it, the
-    program ends with one line and exit code 75.
+    If nothing catches it, the program prints one line and exits with code 75.
+
+    Attributes:
+        cursor: How many steps are finished and durable.
+        reason: `"signal"`, `"deadline"`, `"operator"` for `stepkeep stop`, or `"caller"` for
+            `Run.request_stop`.
     """
 
     def __init__(self, cursor: int, reason: str) -> None:
@@ -39,7 +43,11 @@ class Stopped(Error):
 
 
 class Busy(Error):
-    """Another writer holds the root. `pid` is its process on its own host, if known."""
+    """Another run is using the root.
+
+    Attributes:
+        pid: That run's process id on its own host, or `None` if it is not known.
+    """
 
     def __init__(self, message: str, pid: int | None = None) -> None:
         super().__init__(message)
@@ -47,11 +55,19 @@ class Busy(Error):
 
 
 class Fenced(Error):
-    """Another writer took the root or its mirror over. This run has changed nothing there since."""
+    """Another writer took over the root, its mirror or a device's lock.
+
+    This run has changed nothing in the root or the mirror since.
+    """
 
 
 class Mismatch(Error):
-    """The root belongs to another job. `differences` maps each path to (stored, current)."""
+    """The checkpoint was made with another identity, other steps, devices or another model.
+
+    Attributes:
+        differences: For each path that differs, such as `"quantization.bits"`, the stored value
+            and this run's, as text. `None` stands for an absent value.
+    """
 
     def __init__(
         self, message: str, differences: Iterable[tuple[str, str | None, str | None]] = ()
@@ -65,7 +81,7 @@ class Corrupt(Error):
 
 
 class NotFound(Error):
-    """There is no checkpoint, or it no longer holds these bytes."""
+    """There is no checkpoint, or the step, artifact or board that was asked for is not there."""
 
 
 class Exists(Error):
@@ -89,7 +105,11 @@ class TimedOut(Error, TimeoutError):
 
 
 class RankFailed(Error):
-    """Another rank failed, left the run or never came. `rank` is which, if that is known."""
+    """Another rank failed, left the run or never joined it.
+
+    Attributes:
+        rank: Which one, or `None` if that is not known.
+    """
 
     def __init__(self, message: str, rank: int | None = None) -> None:
         super().__init__(message)
@@ -97,9 +117,10 @@ class RankFailed(Error):
 
 
 class StorageError(Error, OSError):
-    """The operating system or the mirror refused a call. It may succeed later.
+    """The operating system or the mirror refused a call, as on a full disk. It may succeed later.
 
-    `is_outage` says that the mirror was away, or throttled, for longer than the call would wait.
+    Attributes:
+        is_outage: Whether the mirror was unreachable or throttled for longer than the call waits.
     """
 
     is_outage = False
@@ -113,7 +134,7 @@ class InternalError(Error, RuntimeError):
 
 
 class RunWarning(UserWarning):
-    """Something about a run that may make a resume differ from what you expect."""
+    """Warns of something that may make a resume differ from an uninterrupted run."""
 
 
 def warn(message: str) -> None:

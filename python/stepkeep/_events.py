@@ -13,12 +13,16 @@ _logger = logging.getLogger("stepkeep")
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """One event, such as `checkpoint_committed`. It never holds a tensor's contents."""
+    """Something that happened in a run, as `on_event` gets it. It never holds a tensor's data."""
 
     name: str
+    """The kind of event, such as `"checkpoint_committed"`."""
     cursor: int
+    """How many steps were finished."""
     message: str
+    """The event in words, as it is logged."""
     detail: Mapping[str, Any]
+    """Further fields, which depend on the kind."""
 
 
 def in_this_context(listener: Callable[[Event], object]) -> Callable[[Event], object]:

@@ -12,12 +12,12 @@ from ._key_path import check_name
 
 @dataclass(frozen=True, kw_only=True)
 class Fork:
-    """What `fork` made."""
+    """Describes the root that `fork` made."""
 
     cursor: int
     """How many finished steps the new root has."""
     replay: bool
-    """Whether it lacks their state, so that only a run with `replay=True` can go on."""
+    """Whether it lacks the state after those steps, so that its run needs `replay=True`."""
 
 
 def fork(
@@ -29,18 +29,20 @@ def fork(
     allow_changes: Iterable[str] = (),
     replay: bool = False,
 ) -> Fork:
-    """Makes the root `new`, with the first steps of `root`, which is only read and may be live.
+    """Makes a new root with the first steps of another, so that a job can go on from there.
 
     Args:
+        root: The root to fork. It is only read, and a run may be using it.
+        new: The folder for the new root.
         at: How many steps to keep, or the name of the last step to keep.
         before: In place of `at`, the name of the first step to do again.
-        allow_changes: Paths of the identity that may differ until the fork has a step of its own.
-        replay: Leaves the state out even where it is retained, so that the job makes it again.
+        allow_changes: Paths of the identity that may differ until the fork commits a step.
+        replay: Leaves the state out even if `root` has it, so that the job computes it again.
 
     Raises:
         NotFound: There is no such finished step, or a later one replaced an artifact.
         Invalid: `new` holds something already.
-        Corrupt: An object is missing.
+        Corrupt: Stored data is missing.
     """
     point: int | tuple[str, bool]
     if (at is None) == (before is None):

@@ -17,16 +17,20 @@ from ._values.decode import Decoder
 
 
 class Snapshot:
-    """One whole generation, as `load` read it."""
+    """One generation of a root, as `load` read it."""
 
     def __init__(self, loaded: _native.Snapshot, device: object) -> None:
         self.cursor: int = loaded.cursor
         """How many steps were finished."""
         self.steps: tuple[Step, ...] = tuple(Step(*row) for row in loaded.steps)
+        """All steps of the job, finished or not."""
         self.finished: bool = self.cursor == len(self.steps)
+        """Whether every step was finished."""
         self.identity: dict[str, Any] = loaded.identity
+        """The job's identity, reduced to JSON's types."""
         public = (row for row in loaded.artifacts if not row[0].startswith(_artifacts.PRIVATE))
         self.artifacts: Mapping[str, Stored] = MappingProxyType(_artifacts.wrap(public))
+        """The artifacts by name."""
         self._unread: _native.UnreadState | None = loaded.state
         self._tree: Any = None
         self._decoder = Decoder(device, partial=True)
@@ -37,7 +41,7 @@ class Snapshot:
     def state(self) -> Any:
         """The saved `run.state`, which is read at its first use.
 
-        A value whose type is not registered raises where it is used.
+        A value whose type is not registered raises `Error` when you use it. The rest is readable.
         """
         may_gain = self._decoder.missing and self._decoded_with != registry.by_name
         if self._decoded_with is None or may_gain:
@@ -57,9 +61,12 @@ class Snapshot:
 
 
 def load(root: str | os.PathLike[str], device: object = "cpu") -> Snapshot:
-    """Verifies and reads the newest whole generation. It works on a live run, and writes nothing.
+    """Reads the newest generation that passes its checks. It writes nothing.
 
-    The state's torch tensors go to `device`, or with `None` to where they were.
+    Args:
+        root: The folder with the checkpoints. A run may be using it.
+        device: Where the state's torch tensors go, or `None` for where they were. If this machine
+            lacks the device, reading `Snapshot.state` raises `DeviceError`.
 
     Raises:
         NotFound: There is no checkpoint.
@@ -70,9 +77,9 @@ def load(root: str | os.PathLike[str], device: object = "cpu") -> Snapshot:
 
 
 def fingerprint(path: str | os.PathLike[str]) -> str:
-    """The digest of a file or a folder, for an identity.
+    """Returns a digest of a file or a folder, such as a model's, to put into an identity.
 
-    Links are followed. Times, modes and names that begin with a dot do not count.
+    Links are followed. Times, permissions and names that begin with a dot are ignored.
 
     Raises:
         StorageError: The path cannot be read.

@@ -21,7 +21,10 @@ class _Job(Protocol):
 
 
 class Step:
-    """One unit of work: its `kind`, its `index` among that kind, and its `name`."""
+    """One unit of work, such as a layer.
+
+    Iterating a `Run` yields these. Make them yourself only for a job with several kinds of step.
+    """
 
     __slots__ = ("_job", "_log", "_reused", "_row")
 
@@ -34,14 +37,17 @@ class Step:
 
     @property
     def kind(self) -> str:
+        """What sort of work it is. It is `"step"` if the steps were given as names or a count."""
         return self._row[0]
 
     @property
     def index(self) -> int:
+        """Its number among the steps of its kind."""
         return self._row[1]
 
     @property
     def name(self) -> str:
+        """Its name, like `"model.layers.3"`. For a count of steps it is the index as text."""
         return self._row[2]
 
     @property
@@ -53,11 +59,11 @@ class Step:
 
     @property
     def reused(self) -> bool:
-        """Whether a fork has this step's results already, so that it must only make the state."""
+        """Whether a fork has this step's results already, so that it must only update the state."""
         return self._reused
 
     def log(self, /, **numbers: SupportsFloat) -> None:
-        """Keeps numbers with this step, such as `loss=0.02`, for `stepkeep log`.
+        """Records numbers for this step, such as `loss=0.02`, which `stepkeep log` shows.
 
         A reused step keeps the numbers that it had.
 
@@ -87,6 +93,7 @@ class Step:
 
 
 Steps: TypeAlias = SupportsIndex | Iterable[str | Step]
+"""The steps of a job: a count, or their names or `Step`s in order."""
 
 
 def plan_of(steps: Any) -> list[Row]:

@@ -21,20 +21,19 @@ __all__ = ["check_resume"]
 
 
 def check_resume(job: Callable[[Path], object]) -> None:
-    """Checks that a job resumed from any boundary goes on exactly as a straight run does.
+    """Checks that a job resumed at any boundary goes on exactly as an uninterrupted one does.
 
     `job(root)` must build everything afresh and run to the end, with a `Run` on `root`. It is
-    called twice straight and then once for each boundary, so give it a few small steps. Every
-    call starts with the global random generators as they are now.
+    called twice without interruption and then once for each boundary, so give it a few small
+    steps. Every call starts with the global random generators as they are now.
 
     The saved states and artifacts are compared, and so is what `job` returns: anything that a
     state can hold, with torch modules anywhere in it. Return the model, to find changes to it that
     were never saved. Its classes and its whole `state_dict()` are compared, offloaded or not.
 
     Raises:
-        AssertionError: With the first step, and the state paths or artifacts, that differ. If
-            the two straight runs differ already, it says that the job is not deterministic. A
-            result that cannot be read fails too.
+        AssertionError: A resumed run differs, the job is not deterministic, or its result cannot
+            be compared. The message names the first step that differs, and what differs there.
     """
     if not callable(job):
         raise wrong("job", "a function that takes a root", job)

@@ -22,40 +22,55 @@ __all__ = ["GpuReading", "Percentiles", "Reading", "Sampler", "Summary", "Window
 
 @dataclass(frozen=True, kw_only=True)
 class GpuReading:
-    """One GPU in all, and the tree's share of it. A load is from 0 to 1."""
+    """One GPU's use at one instant. A load is from 0 to 1."""
 
     uuid: str | None
+    """The GPU's UUID."""
     total_memory: int | None
+    """The size of its memory."""
     total_memory_used: int | None
+    """The memory that all processes use."""
     total_load: float | None
+    """The load from all processes."""
     memory: int | None
+    """The memory that the sampled process tree uses."""
     load: float | None
+    """The load from that tree."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """The machine, and the tree's share of it, at one instant."""
+    """What the machine and the sampled process tree use, at one instant."""
 
     time_ms: int
+    """When it was taken, in milliseconds since 1970."""
     machine_cores: int | None
+    """How many cores the machine has."""
     machine_cores_busy: float | None
+    """How many of them all processes kept busy since the reading before."""
     machine_memory: int | None
+    """The size of the machine's memory."""
     machine_memory_used: int | None
+    """The memory that all processes use."""
     memory_limit: int | None
     """The cgroup's limit, if it has one below the machine's memory."""
     memory_available: int | None
+    """What can still be used, within the machine's memory and that limit."""
     memory: int | None
-    """Resident memory. A page that several processes share counts for each."""
+    """The tree's resident memory. A page that several processes share counts for each."""
     cpu_s: float | None
-    """CPU seconds, with those of children that have ended. It never falls."""
+    """The tree's CPU seconds, with those of children that have ended. It never falls."""
     cores_busy: float | None
+    """How many cores the tree kept busy since the reading before."""
     held: int | None
+    """What was last given to `Sampler.set_held`."""
     gpus: tuple[GpuReading, ...] | None
+    """A reading of each GPU."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Percentiles:
-    """Percentiles by nearest rank, so each is a measured value."""
+    """The median, the 90th and 99th percentiles and the maximum. Each is a measured value."""
 
     p50: float
     p90: float
@@ -68,12 +83,19 @@ class Summary:
     """Statistics of a window's readings. `str` gives one line."""
 
     readings: int
+    """How many readings the window has."""
     seconds: float
+    """The time from the first to the last."""
     memory: Percentiles | None
+    """The tree's resident memory."""
     cores_busy: Percentiles | None
+    """How many cores the tree kept busy."""
     cpu_s: float | None
+    """The CPU seconds that the tree used in the window."""
     cpu_s_per_unit: float | None
+    """`cpu_s` divided by the units of work."""
     gpu_memory: int | None
+    """The most memory that the tree used on all GPUs together."""
     _line: str = field(repr=False)
 
     def __str__(self) -> str:
@@ -100,24 +122,27 @@ class Window:
         self._native = native
 
     def readings(self) -> list[Reading]:
+        """Returns the readings so far, oldest first."""
         return [_reading(fields) for fields in json.loads(self._native.readings())]
 
     def summary(self, *, units: float = 1) -> Summary:
-        """The readings so far, for this many units of work, such as layers or tokens."""
+        """Sums up the readings so far. `units` counts the work done, such as layers or tokens."""
         return _summary(*self._native.summary(real_number("units", units)))
 
     def split(self, *, units: float = 1) -> Summary:
-        """Ends the window with a reading taken now, and starts the next from that reading."""
+        """Takes a reading, returns the `summary`, and starts afresh from that reading."""
         return _summary(*self._native.split(real_number("units", units)))
 
 
 class Sampler:
-    """Reads a process and all that it starts, on a native thread. `with` starts and stops it.
+    """Takes readings of a process and all that it starts, on a background thread.
+
+    `with` starts and stops it.
 
     Args:
-        pid: By default this process.
-        interval: Seconds, a `timedelta` or text like `"500ms"`. By default it adapts: 10 s, 2 s
-            while busy, and 500 ms while someone watches.
+        pid: The process to read; by default this one.
+        interval: The time between readings: seconds, a `timedelta` or text like `"500ms"`. By
+            default it is 10 s, and less after `set_busy`, `set_watched` or `kick`.
     """
 
     def __init__(self, pid: int | None = None, *, interval: Duration | None = None) -> None:
@@ -143,11 +168,12 @@ class Sampler:
         self._native.start()
 
     def stop(self) -> None:
-        """Returns at once. The sampler can start again."""
+        """Stops taking readings. It can be started again."""
         self._native.stop()
 
     @property
     def is_running(self) -> bool:
+        """Whether it is taking readings."""
         return self._native.is_running
 
     @property
@@ -156,20 +182,23 @@ class Sampler:
         return self._native.interval
 
     def set_busy(self, busy: bool) -> None:
+        """While `busy`, takes a reading every 2 s, unless `interval` was given."""
         self._native.set_busy(bool(busy))
 
     def set_watched(self, watched: bool) -> None:
+        """While `watched`, takes a reading every 500 ms, unless `interval` was given."""
         self._native.set_watched(bool(watched))
 
     def kick(self) -> None:
-        """Says that someone watches for the next 5 s. It never delays a reading."""
+        """Acts as `set_watched(True)` for the next 5 s."""
         self._native.kick()
 
     def set_held(self, size: int | None) -> None:
-        """Says how many bytes the job holds by its own count."""
+        """Reports how many bytes the job holds by its own count, for `Reading.held`."""
         self._native.set_held(None if size is None else whole_number("the bytes held", size))
 
     def latest(self) -> Reading | None:
+        """Returns the last reading, or `None` if there is none yet."""
         text = self._native.latest()
         return None if text is None else _reading(json.loads(text))
 
@@ -178,7 +207,7 @@ class Sampler:
         return _reading(json.loads(self._native.now()))
 
     def history(self, points: int = 600) -> list[Reading]:
-        """Up to `points` readings of the last five minutes. New ones do not shift old ones."""
+        """Returns up to `points` readings, spread evenly over the last five minutes."""
         text = self._native.history(whole_number("points", points))
         return [_reading(fields) for fields in json.loads(text)]
 

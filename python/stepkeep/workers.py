@@ -36,25 +36,40 @@ class Report:
     """One worker at one instant. If it has no slot, only `job` and `job_s` are known."""
 
     health: Literal["idle", "working", "slow", "stalled", "dead"]
+    """A job older than `stall_after` is `"slow"` if it still reports, and otherwise `"stalled"`."""
     slot: int | None
+    """Its slot on the board."""
     pid: int | None
+    """Its process id."""
     job: int | None
+    """The id of its job, or `None` if it is idle."""
     job_s: float | None
+    """The seconds since that job began."""
     phase: str | None
+    """The job's phase."""
     phase_s: float | None
+    """The seconds since that phase began."""
     progress: int | None
+    """How often it has ticked in this job."""
     quiet_s: float | None
     """The seconds since its last tick or change of phase."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class SharedDevice:
+    """What `Board.publish_device` published about a device."""
+
     size: int
+    """The size that was published, in bytes."""
     handle: bytes
+    """The bytes that were published, such as a CUDA IPC handle."""
 
 
 class DeviceLock:
-    """Exclusive use of a device. Leaving `with` releases it, and raises `Fenced` if it was lost."""
+    """Exclusive use of a device, from `Worker.lock_device`.
+
+    Leaving its `with` block releases it, and raises `Fenced` if the lock was lost meanwhile.
+    """
 
     def __init__(self, native: _native.DeviceLock) -> None:
         self._native, self._released = native, False
@@ -86,7 +101,10 @@ class DeviceLock:
 
 
 class Worker:
-    """Reports one thread's jobs. Without a slot, it does nothing. `Board.register` makes one."""
+    """Reports one thread's jobs to a board. `Board.register` makes one.
+
+    If the board had no free slot, its phases and ticks are ignored.
+    """
 
     def __init__(self, native: _native.Worker) -> None:
         self._native = native
@@ -98,10 +116,11 @@ class Worker:
 
     @property
     def slot(self) -> int | None:
+        """Its slot on the board, or `None` if it has none."""
         return self._native.registration[1]
 
     def start_job(self, job: int) -> None:
-        """Begins a job, in the phase `"running"`."""
+        """Begins the job with this id, in the phase `"running"`."""
         self._native.start_job(whole_number("a job's id", job))
 
     def clear(self) -> None:
@@ -118,19 +137,30 @@ class Worker:
             self.clear()
 
     def set_phase(self, phase: str) -> None:
-        """Enters a phase, which counts as progress. A name that does not fit becomes `running`."""
+        """Names what the job is doing now, which also counts as progress.
+
+        A board holds 128 names of yours, of 64 bytes each. Any other becomes `"running"`.
+        """
         self._native.set_phase(of_type("a phase", phase, str))
 
     def tick(self) -> None:
-        """Says that the job has advanced."""
+        """Reports progress, so that the job does not count as stalled."""
         self._native.tick()
 
     def leave(self) -> None:
-        """Frees the slot."""
+        """Leaves the board, and frees the slot."""
         self._native.leave()
 
     def lock_device(self, index: int = 0, *, timeout: Duration | None = None) -> DeviceLock:
-        """Waits for a device's lock, behind those who asked earlier, or raises `TimeoutError`."""
+        """Waits for exclusive use of a device. Workers get it in the order in which they asked.
+
+        Args:
+            index: The device, from 0 to 31.
+            timeout: How long to wait; by default for ever.
+
+        Raises:
+            TimeoutError: The device was not free in time. It is a `stepkeep.Error` too.
+        """
         index, began = whole_number("a device's index", index), time.monotonic()
         limit = timedelta.max if timeout is None else duration_of("timeout", timeout)
         while (held := self._native.lock_device(index, min(_WAIT, limit))) is None:
@@ -140,10 +170,14 @@ class Worker:
 
 
 class Board:
-    """Slots in shared memory, for any thread or process of the same user.
+    """Shared memory in which workers report progress, each in a slot of its own.
 
-    This makes a new board, which `close`, `with` or the end of the program removes. A board can
-    be inherited by a fork, pickled, or found by its name.
+    This makes a new board, which `close`, `with` or the end of the program removes. Other processes
+    of the same user can inherit it, get it pickled, or `attach` it.
+
+    Args:
+        slots: How many workers it has room for.
+        name: The name for `attach`. By default it gets a new one.
     """
 
     def __init__(self, slots: int = 64, *, name: str | None = None) -> None:
@@ -183,10 +217,12 @@ class Board:
 
     @property
     def name(self) -> str | None:
+        """The name for `attach`, or `None` if there is no board."""
         return self._native.name or None
 
     @property
     def slots(self) -> int:
+        """How many workers it has room for."""
         return self._native.slots
 
     def register(self) -> Worker:
@@ -194,7 +230,7 @@ class Board:
         return Worker(self._native.register())
 
     def phase_number(self, phase: str) -> int:
-        """The number that a phase has in every process on this board."""
+        """Returns the number that a phase has in every process on this board."""
         return self._native.phase(of_type("a phase", phase, str))
 
     def publish_device(self, index: int, *, size: int, handle: bytes) -> None:
@@ -203,15 +239,16 @@ class Board:
         self._native.publish_device(index, size, of_type("handle", handle, bytes))
 
     def device(self, index: int = 0) -> SharedDevice | None:
+        """Returns what was published about a device, or `None` if nothing was."""
         found = self._native.device(whole_number("a device's index", index))
         return found and SharedDevice(size=found[0], handle=found[1])
 
     def reset(self) -> None:
-        """Starts a new generation for a rebuilt pool. No worker of the old one can write."""
+        """Frees every slot and lock, for a rebuilt pool. No earlier worker can report any more."""
         self._native.reset()
 
     def close(self) -> None:
-        """In the process that made the board, removes it."""
+        """Removes the board, if this process made it."""
         self._native.close()
 
 
@@ -230,11 +267,12 @@ def _reports(text: str) -> list[Report]:
 class Watchdog:
     """Frees the slots and locks of dead workers, and logs each stall and death of a job.
 
-    `with` runs it on a native thread, and the callbacks are then called there.
+    `with` runs it on a background thread, and the callbacks are then called there.
 
     Args:
+        board: The board to watch.
         stall_after: How long a job may go with no tick and no change of phase; by default for ever.
-        dead_after: How long a heartbeat may be silent.
+        dead_after: How long a worker's heartbeat may be silent before it counts as dead.
         interval: The time between checks on the thread.
         on_change: Called with the live workers whenever one has come or gone.
         on_trouble: Called once for each stall and each death.
@@ -268,7 +306,7 @@ class Watchdog:
         self.stop()
 
     def check(self) -> list[Report]:
-        """Judges every worker now, whether or not the thread is running."""
+        """Checks every worker now and returns the reports, whether or not the thread is running."""
         return _reports(self._native.check())
 
     def start(self) -> None:
@@ -277,6 +315,7 @@ class Watchdog:
         _running.add(self)
 
     def stop(self) -> None:
+        """Stops the thread, and waits for it to end."""
         self._native.stop()
         _running.discard(self)
 

@@ -51,7 +51,7 @@ def test_every_kind_reads_as_stored_also_after_close(root, tmp_path):
         ):
             assert torch.equal(read["w"], tensors["w"]) and read["a"].tolist() == [0, 1, 2]
         assert artifacts["array"].tensors("numpy")["a"].dtype == np.int32
-    with pytest.raises(stepkeep.Invalid, match="change to run.artifacts cannot be saved"):
+    with pytest.raises(stepkeep.Invalid, match=r"change to run\.artifacts cannot be saved"):
         run.artifacts["late"] = b"x"
 
 

@@ -153,7 +153,7 @@ def test_fork_with_no_change_saves_what_stock_does(case, attempt, straight, root
         shutil.rmtree(root, ignore_errors=True)
         stepkeep.fork(parent, root, at=at, replay=True)
         if case.startswith(NOT_REPLAYED) and (ended := attempt(None)).code:
-            assert "fork at a cursor that `stepkeep status` lists" in ended.output, ended
+            assert "fork at one of the generations that" in ended.output, ended
             continue
         if not out.exists():
             assert attempt(0).reached.count("layer") == again + steps - at

@@ -302,6 +302,7 @@ def test_launcher_installs_when_the_script_imports_the_host(program, launch, roo
     [
         (["ckpt"], 2, "give a script"),
         (["ckpt", "missing.py"], 2, "there is no script missing.py"),
+        (["ckpt", "-m", "missing.job"], 2, "there is no module 'missing'"),
         (["--keep-last=many", "ckpt", "scripts/job.py"], 2, "keep_last must be a whole number"),
         (["ckpt", "scripts/idle.py"], 0, "never imported host"),
     ],

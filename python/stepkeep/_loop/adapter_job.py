@@ -12,19 +12,23 @@ from .job import Changes, Handles, Job
 class Adapter(Protocol):
     """An object that saves and restores a job itself, in place of `run.state` and the rest.
 
-    It may also have `committed(artifacts)`, which gets the handles of a capture once that is
-    durable. The boundary then waits for its commit, unless the adapter has the attribute
-    `takes_committed_late = True`: the handles may then come after the next step has run.
-    `capture` is also tried at the first boundary, unless `allows_trial_capture = False`.
-    With `replay=True` it needs `replay(reused, artifacts)`, which gets what a fork took over.
-    Every method is called on the loop's thread.
+    Every method is called on the loop's thread. Besides `capture` and `restore`, it may have:
+
+    - `committed(artifacts)`, which gets the `Stored` handles of a capture once that is durable.
+      Each boundary then waits for its commit.
+    - `takes_committed_late = True`, to spare that wait. `committed` may then be called after the
+      next step has run.
+    - `allows_trial_capture = False`. Otherwise `capture` is called at the first boundary even if
+      no commit is due, to find errors early.
+    - `replay(reused, artifacts)`, which `replay=True` needs. It gets the number of steps that a
+      fork kept, and their artifacts.
     """
 
     def capture(self) -> tuple[Any, Mapping[str, Artifact]]:
-        """The state, and every artifact. Give the unchanged ones as their `Stored` handles."""
+        """Returns the state and every artifact. Give unchanged ones as their `Stored` handles."""
 
     def restore(self, state: Any, artifacts: dict[str, Stored], /) -> object:
-        """Takes the job to a stored generation."""
+        """On a resume, sets the job to the state and the artifacts that `capture` returned."""
 
 
 class AdapterJob(Job):

@@ -70,7 +70,9 @@ class Job:
 
     def after_step(self) -> None:
         if not self._ready:
-            raise Invalid("run.boundary needs run.start() first; call it just before the first step")
+            raise Invalid(
+                "run.boundary needs run.start() first; call it just before the first step"
+            )
         self._rng = None
 
     def after_boundary(self) -> None:

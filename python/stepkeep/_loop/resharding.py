@@ -70,9 +70,9 @@ def _refuse_different(models: list[dict[str, Stored]], given: Mapping[str, objec
 def split_batches(
     *keys: object, shared: Iterable[object] = (), counts: Iterable[int] | None = None
 ) -> Reshard:
-    """Makes a `reshard` function for a state with lists of batches, which go each to one rank.
+    """Makes a function for `Run(reshard=...)` that divides lists of batches among the new ranks.
 
-    The old ranks' lists are laid end to end and cut again. Every rank gets every artifact.
+    The old ranks' lists are joined in order and cut again. Every rank gets every artifact.
 
     Args:
         keys: The keys of the state that hold such lists.
@@ -82,7 +82,9 @@ def split_batches(
     """
     common = several(shared)
     wanted = (
-        None if counts is None else [whole_number("each of counts", count) for count in several(counts)]
+        None
+        if counts is None
+        else [whole_number("each of counts", count) for count in several(counts)]
     )
 
     def reshard(old: Sequence[Snapshot], rank: int, size: int) -> tuple[Any, dict[str, Stored]]:

@@ -31,48 +31,54 @@ from .tracker import Tracker
 
 
 class Run:
-    """A loop that resumes. Entering takes the root's lease, and resumes if `steps` is given.
+    """A loop that commits after its steps, and resumes from the last commit after a kill.
+
+    Use it in a `with` block, and iterate it. Entering reserves the root for this run, and restores
+    the newest generation if `steps` is given. Otherwise call `start`.
 
     Args:
-        root: The checkpoint's folder. It is created if need be, and `~` is expanded.
+        root: The folder for the checkpoints. It is created if need be, and `~` is expanded.
         steps: A count, or the names of the steps, or `Step`s.
-        identity: All that must be the same for a resume: settings, fingerprints, versions.
-        adapter: Saves the job in place of `state`, `artifacts` and `track`.
-        resume: `"auto"`, `"required"` or `"never"`.
-        verify: `"eager"`, or `"lazy"` to verify each stored artifact when it is read, and the rest
-            behind the first step.
-        interval: A count of steps, a time like `"10m"`, or `"overhead:1%"` to commit as often as
-            that share of the time allows. A stop and the last step always commit.
-        keep_last: How many of the newest generations stay; at least 2.
-        keep_every: Also commits and keeps every Nth cursor.
-        background: Whether the loop goes on as soon as a commit's data is copied.
-        snapshot: `"copy"`, or `"borrow"` to promise that steps replace the state's tensors and
-            never write into them. They are then not copied, but written behind the next step.
-        staging_bytes: The most memory for copies, like `"4GB"`. By default, a quarter of what is
-            free, divided among the ranks on this machine.
+        identity: A dict of all that must be the same for a resume, such as settings and versions.
+        adapter: An `Adapter` that saves the job, in place of `state`, `artifacts` and `track`.
+        resume: `"auto"` resumes if there is a checkpoint, `"required"` fails if there is none, and
+            `"never"` fails if there is one.
+        verify: `"eager"` checks all stored data before the first step. `"lazy"` checks an artifact
+            when it is read, and the rest while the first step runs.
+        interval: How often to commit: a count of steps, a time like `"10m"`, or `"overhead:1%"` to
+            spend that share of the time on it. A stop and the last step always commit.
+        keep_last: How many of the newest generations to keep; at least 2.
+        keep_every: Also commits after every Nth step, and keeps those generations.
+        background: Whether a commit is written while the next step runs. If not, the loop waits.
+        snapshot: `"copy"` copies the state's tensors for a commit. `"borrow"` spares that copy, if
+            your steps replace those tensors and never write into them.
+        staging_bytes: The most memory for a commit's copies, like `"4GB"`. By default, a quarter of
+            what is free, divided among the ranks on this machine.
         devices: The devices by role, such as `{"quantize": ["cuda:0"]}`. By default the visible
             GPUs are recorded once torch has initialised CUDA.
-        device_check: `"strict"`, `"same-model"` to accept other cards of the same model, or `"any"`
-            to accept any devices, and move the state to them.
-        device_map: With `"any"`: where the state of a stored device goes, such as
+        device_check: Which devices a resume accepts: `"strict"` the same cards, `"same-model"`
+            other cards of the same model, and `"any"` all, moving the state to them.
+        device_map: With `device_check="any"`, where each stored device's state goes, such as
             `{"cuda:3": "cuda:0"}`. The others go by the rule in docs/how-to/devices.md.
-        allow_changes: Paths of the identity that may differ, with `*` for one segment. `"plan"`
-            lets the steps after the finished ones change.
+        allow_changes: Paths of the identity that may differ on a resume, such as `["data.seed"]`,
+            with `*` for one segment. `"plan"` lets the steps after the finished ones change.
         replay: Says that the loop does a step's work only `if not step.reused`. It can then go on
             from a fork that has no state, by running through the finished steps again.
         on_commit_error: `"raise"`, or `"continue"` to warn on a full disk and try again later.
         check_finite: Whether to refuse a commit whose state has NaN or infinity.
         deadline: When this attempt must have ended: a duration from entering the run (seconds, a
             `timedelta`, `"3h50m"`), a `datetime`, `None`, or `"auto"` for Slurm's time limit.
-        deadline_margin: How long before that to stop; by default a minute for Slurm's, else none.
-        stop_signals: Signals that ask for a stop, such as `("TERM", "INT", "USR1")`.
+        deadline_margin: How long before the deadline to stop. By default a minute for Slurm's time
+            limit, and otherwise 0.
+        stop_signals: Signals that stop the run at the next boundary, such as `("TERM", "INT")`.
         watch: Whether to report phases and usage, for `stepkeep status`, `log`, `top` and `run`.
-        stall_after: Warns when the loop or a worker goes this long with no tick and no boundary.
-        mirror: `"s3://bucket/prefix"`, the same with `gs` or `az`, or a folder, to keep a copy
-            there and to resume and heal from it. Credentials come from the usual variables.
-        mirror_wait: How long a stop and the last step wait for it. By default they wait until the
-            deadline, or until the upload has stood still for 2 minutes.
-        mirror_patience: How long to wait out its outage at the start; by default 5 minutes.
+        stall_after: Warns when the loop or a worker goes this long with no `tick` and no boundary.
+        mirror: Where to keep a second copy, which a resume uses if the root is lost or damaged:
+            `"s3://bucket/prefix"`, the same with `gs` or `az`, or a folder. Credentials come from
+            the cloud's usual environment variables.
+        mirror_wait: How long a stop and the last step wait for the upload. By default, until the
+            deadline, or until it has made no progress for 2 minutes.
+        mirror_patience: How long the start waits for an unreachable mirror; by default 5 minutes.
         group: A `torch.distributed` process group, whose ranks then commit, stop and resume
             together, each in `root/rank-N`. Every rank must enter the run.
         reshard: Lets the job go on with another number of ranks. It is called with the old ranks'
@@ -80,13 +86,14 @@ class Run:
             artifacts. `split_batches` makes one.
         per_rank: Paths of the identity that depend on the number of ranks, and may differ then.
         rng: Whether the global generators of `random`, NumPy and torch are saved.
-        progress: Whether to show a bar, if standard error is a terminal.
-        on_event: Called with each `Event`, from any thread. It must not call the run back.
+        progress: Whether to show a progress bar, if standard error is a terminal.
+        on_event: Called with each `Event`, from any thread. It must not call the run's methods.
 
     Raises:
-        Invalid: A keyword is not accepted.
-        Busy: On entering: another writer holds the root.
-        Error: On entering, as for `start`. While iterating, as for `boundary`.
+        Invalid: An argument is not accepted.
+        Busy: On entering, if another run is using the root.
+        Foreign: On entering, if the root holds something that stepkeep did not make.
+        Error: On entering, those of `start`. While iterating, those of `boundary`.
     """
 
     def __init__(
@@ -237,7 +244,7 @@ class Run:
         self.finish()
 
     def start(self, steps: Steps | None = None, identity: object = None) -> int:
-        """Resumes, for a loop that you drive, and returns the cursor.
+        """Resumes, and returns the cursor. It is for a loop that calls `boundary` itself.
 
         Call it just before the first step, since it restores the random generators. If the
         steps were given to `Run`, call it with no arguments.
@@ -248,6 +255,8 @@ class Run:
             NotFound: `resume` is `"required"`, and there is no checkpoint.
             Exists: `resume` is `"never"`, and there is one.
             StorageError: The root or the mirror cannot be read.
+            NewerFormat: A later release of stepkeep wrote the root.
+            DeviceError: A device that the state needs is missing.
             RankFailed: Another rank could not start.
         """
         self._entered()
@@ -280,12 +289,15 @@ class Run:
             self._show()
 
     def boundary(self, step: Step | str | int, quiesce: Callable[[], object] | None = None) -> None:
-        """Says that a step, given as itself, its name or its position, is finished.
+        """Marks a step as finished, and commits if that is due. Iterating the run does this itself.
 
-        `quiesce` is called before a commit, and must wait for the loop's own background work.
         After a `StorageError` the step counts as finished and the loop may go on, unless this was
         the last step or a stop; the next boundary commits. Any other error ends the run, as does
         any error in a group.
+
+        Args:
+            step: The step, its name or its position.
+            quiesce: Called before a commit. It must wait for your own background work.
 
         Raises:
             Stopped: A stop was requested, and this step is durable.
@@ -371,29 +383,29 @@ class Run:
 
     @property
     def reused(self) -> int:
-        """How many steps a fork took over, if this attempt has any to replay, and else 0."""
+        """How many steps a fork kept, if this attempt must replay any of them, and otherwise 0."""
         return self._job.reused
 
     @property
     def durable(self) -> int:
-        """How many steps are known to be durable; in a group, on every rank."""
+        """How many steps are committed, and so survive a kill. In a group, on every rank."""
         return self._entered().durable
 
     @property
     def mirrored(self) -> int:
-        """How many steps the mirror is known to hold, of every rank. It is 0 if there is none."""
+        """How many steps the mirror holds, of every rank. Without a mirror it is 0."""
         return self._entered().mirrored
 
     @property
     def scratch(self) -> Path:
-        """A private folder in the root. A later run removes it once this process has ended."""
+        """A folder for temporary files. A later run removes it once this process has ended."""
         return self._entered().scratch()
 
     def device_for(self, stored: object) -> str:
-        """Where this resume puts what the checkpoint had on the device `stored`, like `"cuda:0"`.
+        """Returns the device that takes the place of `stored`, such as `"cuda:3"`, in this attempt.
 
-        The state and a tracked model have been moved already, so this is for a device that the job
-        noted as text.
+        The state's tensors and a tracked model have been moved already. Use this for a device that
+        you saved as text.
         """
         return self._entered().device_for(check_text(str(stored), "the stored device"))
 
@@ -418,8 +430,8 @@ class Run:
     def artifacts(self) -> MutableMapping[str, Any]:
         """Finished results by name: bytes, a `Path`, a `Frozen` path or a dict of tensors.
 
-        A value is taken at the end of the step that assigned it, and reads as `Stored` from then
-        on. Reading one may wait for the commit in flight.
+        Each is saved once, at the end of the step that assigned it. From then on it reads as a
+        `Stored`, which may wait for the commit in flight.
         """
         job = self._loop("artifacts")
         job.note_activity()
@@ -439,8 +451,9 @@ class Run:
         docs/how-to/tracking.md.
 
         Args:
-            rebuild: Called for each finished step before its tensors are loaded. It must replace
-                modules as that step did.
+            model: A `torch.nn.Module`. Each step's name must be that of one of its submodules.
+            rebuild: Called on a resume for each finished step, before its tensors are loaded. It
+                must replace modules as that step did.
             strict: Makes each warning of `track` an error.
             works_ahead: Whether workers change the modules of later steps while earlier steps run.
                 Such a change is then saved only with its own step.
@@ -463,6 +476,7 @@ class Run:
         when you call `Tracker.load`. See docs/how-to/tracking.md.
 
         Args:
+            model: A `torch.nn.Module`.
             replicated: Says that every rank of the group has the same model at each boundary.
                 Rank 0 then stores it, and sends it to the others on a resume.
 
@@ -491,25 +505,31 @@ class Run:
         self._job.note_activity()
 
     def log(self, /, **numbers: SupportsFloat) -> None:
-        """Like `Step.log`, for the step that is running."""
+        """Records numbers for the step that is running, as `Step.log` does."""
         self._attempt.log(None, numbers)
 
     def tick(self, phase: str | None = None) -> None:
-        """Reports progress inside a long step, with an optional phase. Any thread may call it."""
+        """Reports progress inside a long step, so that it does not count as stalled.
+
+        `phase` names what the step is doing, for `stepkeep status`. Any thread may call it.
+        """
         self._entered().tick(None if phase is None else check_text(str(phase), "phase"))
 
     @property
     def board(self) -> Board:
-        """The run's board. The ticks of the workers that register on it count as the run's."""
+        """The board for the run's workers. Their ticks count as the run's own."""
         return Board._of(self._entered().board())
 
     @property
     def sampler(self) -> Sampler:
-        """The sampler of the run's process tree."""
+        """The sampler that reads the CPU, memory and GPU use of this process and its children."""
         return Sampler._of(self._entered().sampler())
 
     def request_stop(self) -> None:
-        """Makes the next boundary commit and raise `Stopped`. Any thread or handler may call it."""
+        """Makes the next boundary commit and raise `Stopped`.
+
+        Any thread or signal handler may call it.
+        """
         self._entered().request_stop(False)
 
     @property
@@ -522,7 +542,7 @@ class Run:
         self._entered().request_commit()
 
     def flush(self) -> None:
-        """Waits for the commit in flight, and for the check of a lazy resume.
+        """Waits for the commit in flight, and for the checks that `verify="lazy"` put off.
 
         If the commit failed, it raises as `boundary` does. If it was dropped because a borrowed
         tensor changed, it raises `Invalid`.

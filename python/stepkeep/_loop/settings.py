@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from .. import _native
-from .._arguments import check_functions, duration_of, of_type, path_of, paths_of, several, whole_number, wrong
+from .._arguments import (
+    check_functions,
+    duration_of,
+    of_type,
+    path_of,
+    paths_of,
+    several,
+    whole_number,
+    wrong,
+)
 from .._errors import Invalid
 from .._key_path import check_text
 
@@ -59,7 +68,8 @@ def settings(root: str, **keywords: Any) -> _native.Settings:
         ]
     moves = {} if keywords["device_map"] is None else keywords["device_map"]
     keywords["device_map"] = [
-        tuple(_devices("device_map", move)) for move in of_type("device_map", moves, Mapping).items()
+        tuple(_devices("device_map", move))
+        for move in of_type("device_map", moves, Mapping).items()
     ]
     return _native.Settings(keywords | {"root": root})
 

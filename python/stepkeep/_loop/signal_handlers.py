@@ -8,7 +8,7 @@ from types import FrameType
 
 from .. import _native
 from .._arguments import several
-from .._errors import Invalid, BadArgument
+from .._errors import Invalid, InvalidArgument
 
 
 def parse(names: Iterable[str | int] | str | int) -> list[signal.Signals]:
@@ -24,7 +24,7 @@ def _one(name: str | int) -> signal.Signals:
             found = signal.Signals(name)
     except (KeyError, ValueError, RuntimeError):
         advice = 'give a list of names, like ["TERM", "USR1"]'
-        raise BadArgument(f"stop_signals: {name!r:.80} is not a signal; {advice}") from None
+        raise InvalidArgument(f"stop_signals: {name!r:.80} is not a signal; {advice}") from None
     if found in (signal.SIGKILL, signal.SIGSTOP):
         raise Invalid(
             f"{found.name} cannot be handled, so leave it out of stop_signals; a job that it "

@@ -70,8 +70,8 @@ def _parser(plugin: str) -> argparse.ArgumentParser:
     parser.add_argument("root", metavar="ROOT", help="The folder that holds the checkpoints.")
     unknown = "Tries a version or an option that stepkeep has not tested."
     parser.add_argument("--allow-unknown", action="store_true", help=unknown)
-    doc = inspect.getdoc(stepkeep.Run) or ""
-    helps = dict(re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", doc.replace("%", "%%"), re.MULTILINE))
+    doc = (inspect.getdoc(stepkeep.Run) or "").replace("%", "%%").replace("`", "")
+    helps = dict(re.findall(r"^    (\w+): (.*(?:\n {8}.*)*)", doc, re.MULTILINE))
     for name in inspect.signature(stepkeep.Run).parameters:
         if name not in ("root", "group", "on_event", *SET_BY_PLUGINS):
             flag = f"--{name.replace('_', '-')}"

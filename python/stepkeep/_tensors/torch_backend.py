@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
-from .._errors import DeviceError, Error, Invalid
+from .._arguments import wrong
+from .._errors import DeviceError, Error
 from .._key_path import KeyPath, refuse, type_name
 from .._native import RawTensor
 from . import numpy_backend
@@ -71,12 +72,12 @@ def device_count(kind: str) -> int | None:
 
 
 def check_device(device: object) -> None:
-    """Refuses text that names no device. Whether this machine has it shows when a tensor moves."""
-    if isinstance(device, str) and device != "cpu" and (torch := loaded()) is not None:
+    """Refuses what names no device. Whether this machine has it shows when a tensor moves."""
+    if (torch := loaded()) and device is not None and type(device) not in (int, torch.dtype):
         try:
             torch.device(device)
-        except (RuntimeError, ValueError):
-            raise Invalid(f'device must be like "cpu" or "cuda:0", not {device!r}') from None
+        except (RuntimeError, TypeError, ValueError):
+            raise wrong("device", 'like "cpu" or "cuda:0"', device) from None
 
 
 def accelerators() -> list[str]:
@@ -237,7 +238,7 @@ def build(raw: RawTensor, device: object = None) -> Any:
 
 
 def cannot_restore(what: str, device: object, error: Exception, advice: str = _GONE) -> Error:
-    return DeviceError(f"cannot restore {what} to {device!s:.80}: {error}; {advice}")
+    return DeviceError(f"cannot restore {what} to {device}: {error}; {advice}")
 
 
 def memory_of(dense: Any) -> Any:

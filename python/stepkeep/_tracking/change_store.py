@@ -149,7 +149,7 @@ class ChangeStore(ModuleStore):
             if (record := self._holders.get(path)) is not None and record.position in self._lost:
                 raise Invalid(
                     f"the replay needs {path} as step {record.name!r} left it, and a later step "
-                    "has replaced that; fork at a cursor that `stepkeep status` lists as retained"
+                    "has replaced that; fork at one of the generations that `stepkeep status` lists"
                 )
 
     def check_reused(self, position: int) -> None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from .. import _native
 from .._artifacts import Stored
-from .._errors import Invalid, Mismatch, BadArgument
+from .._errors import Invalid, InvalidArgument, Mismatch
 from .._tensors.torch_backend import DeviceFor
 from .detection import fingerprints
 from .detection.metadata import slot_info
@@ -49,7 +49,7 @@ class ModuleStore:
     ) -> None:
         """`names` are the steps' names. `rebuilds` says whether the caller gave a `rebuild`."""
         if isinstance(model, type) or not callable(getattr(model, "get_submodule", None)):
-            raise BadArgument(f"track takes a torch.nn.Module, not a {type(model).__name__}")
+            raise InvalidArgument(f"track takes a torch.nn.Module, not a {type(model).__name__}")
         self._model, self._names, self._scratch, self._rebuilds = model, names, scratch, rebuilds
         self._paths = {name: tree.step_path(model, name) for name in dict.fromkeys(names)}
         checks.refuse_partitioned(model, set(self._paths.values()))

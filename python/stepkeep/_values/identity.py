@@ -107,5 +107,7 @@ def _scalar(value: Any, where: KeyPath) -> object:
         return str(value)
     if numpy is not None and isinstance(value, type) and issubclass(value, numpy.generic):
         return str(numpy.dtype(value))
-    advice = "give settings as plain values, and data as a digest such as stepkeep.fingerprint(path)"
+    advice = (
+        "give settings as plain values, and data as a digest such as stepkeep.fingerprint(path)"
+    )
     raise refuse(where, f"is a {type_name(value)}, which an identity cannot hold; {advice}")

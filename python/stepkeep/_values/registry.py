@@ -35,10 +35,13 @@ def register(
 ) -> type[T]:
     """Lets instances of exactly `cls` be part of a state. Call it before the run resumes.
 
-    `name` is stored in place of any code, so keep it when the class is renamed. `encode` turns
-    an instance into something that a state can hold, and `decode` turns that back. Dataclasses,
-    named tuples and enums need neither. A run tries `decode` once, on a copy, so it must change
-    nothing else. Returns `cls`.
+    Dataclasses, named tuples and enums need neither `encode` nor `decode`. Returns `cls`.
+
+    Args:
+        cls: The class. Its subclasses must be registered on their own.
+        name: What the checkpoint stores in place of the class. Keep it if you rename the class.
+        encode: Turns an instance into something that a state can hold.
+        decode: Turns that back. A run also tries it once on a copy, so give it no side effects.
 
     Raises:
         Invalid: The name is reserved or taken, or the class needs `encode` and `decode`.
@@ -54,7 +57,9 @@ def register(
     # A class that is defined again, as in a notebook, may take its own name over.
     other = by_name[name].cls if name in by_name else cls
     if (other.__module__, other.__qualname__) != (cls.__module__, cls.__qualname__):
-        raise Invalid(f"the name {name!r} is registered for {other.__qualname__} already; use another")
+        raise Invalid(
+            f"the name {name!r} is registered for {other.__qualname__} already; use another"
+        )
     if encode is not None and decode is not None:
         registered = Registered(cls, name, encode, decode)
     elif encode is None and decode is None:

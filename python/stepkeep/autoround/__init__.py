@@ -30,12 +30,13 @@ def install(
     Call it before the script draws its calibration rows. A second call replaces the first.
 
     Args:
-        root: The checkpoint's folder. A script's later jobs use `root/job-2` and so on.
+        root: The folder for the checkpoints. A script's later jobs use `root/job-2` and so on.
         allow_unknown: Tries a version, algorithm or option whose state stepkeep does not know.
-        run_keywords: Those of `stepkeep.Run`, except those that the plug-in sets: `steps`,
-            `adapter`, `rng`, `replay`, `reshard` and `per_rank`.
+        run_keywords: Keywords for `stepkeep.Run`, such as `mirror`. The plug-in itself sets
+            `steps`, `adapter`, `rng`, `replay`, `reshard` and `per_rank`.
 
     Raises:
+        stepkeep.Invalid: An argument is not accepted.
         stepkeep.Error: auto-round is missing, or is a version that stepkeep cannot work with.
     """
     host = _seams.find()
@@ -58,5 +59,5 @@ def install(
 
 
 def uninstall() -> None:
-    """Gives auto-round its own `quantize` back. The root stays."""
+    """Undoes `install`. The root stays on disk."""
     HOST.unpatch()

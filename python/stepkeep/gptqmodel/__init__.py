@@ -30,13 +30,15 @@ def install(
     A second call replaces the first.
 
     Args:
-        root: A folder for every `quantize` that names none. A script's later jobs use `root/job-2`
-            and so on. Give it before the script draws its calibration rows at random.
+        root: The folder for the checkpoints of each `quantize` that names no folder. A script's
+            later jobs use `root/job-2` and so on. With it, call `install` before the script draws
+            its calibration rows at random.
         allow_unknown: Tries a version, a model type, a method or an option that is untested.
-        run_keywords: Those of `stepkeep.Run`, except `steps`, `adapter` and `replay`. They win
+        run_keywords: Keywords for `stepkeep.Run`, except `steps`, `adapter` and `replay`. They win
             over the fields of `CheckpointConfig`.
 
     Raises:
+        stepkeep.Invalid: An argument is not accepted.
         stepkeep.Error: GPTQModel is missing, or is a version that stepkeep cannot work with.
     """
     check_keywords(run_keywords, ("steps", "adapter", "replay"))
@@ -56,5 +58,5 @@ def install(
 
 
 def uninstall() -> None:
-    """Gives GPTQModel its own store and its own limits back. The roots stay."""
+    """Undoes `install`, so that GPTQModel uses its own checkpoints. The roots stay on disk."""
     HOST.unpatch()

@@ -20,7 +20,7 @@ _PHASES = {"forward_start": "calibrating", "quant_start": "quantizing"}
 _NOT_IN_OLDER_ROOTS = (HOST.distribution, "seed", "config", "modules")
 _CANNOT_REPLAY = (
     "this fork has no state, and GPTQModel cannot replay the kept layers to make it again; fork at "
-    "a cursor that `stepkeep status` lists as retained. install(keep_every=N) retains every Nth"
+    "one of the generations that `stepkeep status` lists. install(keep_every=N) keeps every Nth"
 )
 
 

@@ -160,7 +160,7 @@ class Progress:
             return
         raise stepkeep.Invalid(
             f"this fork cannot be replayed up to {self._steps[finished].name!r}, since {why}; fork "
-            "at a cursor that `stepkeep status` lists as retained. install(keep_every=N) retains "
+            "at one of the generations that `stepkeep status` lists. install(keep_every=N) keeps "
             "every Nth"
         )
 

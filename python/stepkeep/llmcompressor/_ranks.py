@@ -62,9 +62,9 @@ class Ranks:
     ) -> tuple[Any, Mapping[str, stepkeep.Artifact]]:
         if any(carries(each.cursor - 1) in each.artifacts for each in old):
             raise stepkeep.Invalid(
-                "the checkpoint holds AutoRoundModifier's inputs or an observer's statistics, which "
-                "cannot be divided among another number of ranks; resume with the number of ranks "
-                f"that the job had, {len(old)}"
+                "the checkpoint holds AutoRoundModifier's inputs or an observer's statistics, "
+                "which cannot be divided among another number of ranks; resume with the number of "
+                f"ranks that the job had, {len(old)}"
             )
         shared = ("observers", "quantized_inputs")
         split = stepkeep.split_batches("activations", shared=shared, counts=self._counts)

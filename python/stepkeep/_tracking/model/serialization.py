@@ -67,7 +67,9 @@ def _reduce(value: Any, where: KeyPath, classes: set[str]) -> tuple[str, object]
         if not isinstance(value, torch.Tensor):
             return None
         advice = "pass its class to torch.serialization.add_safe_globals or to stepkeep.register"
-        raise refuse(where, f"is a {type_name(value)}, which is not known to be safe to load; {advice}")
+        raise refuse(
+            where, f"is a {type_name(value)}, which is not known to be safe to load; {advice}"
+        )
     classes.add(name := class_name(cls))
     if isinstance(value, enum.Enum):
         return "stepkeep.enum", (name, value.value)

@@ -54,7 +54,7 @@ class Saver:
                 if is_own:
                     raise
                 self._diagnostics.unsaved(
-                    f"step {record.name!r} changed a value that cannot be saved: {error}"
+                    f"step {record.name!r} changed a value that is not saved: {error}"
                 )
         for path in changed:
             if path not in after.infos and path not in record.entries:
@@ -138,7 +138,9 @@ class Saver:
 
         def put(raw: RawTensor) -> str:
             if raw.dtype == "C128":
-                raise refuse(path, "holds a complex128 tensor, which safetensors cannot store; use complex64")
+                raise refuse(
+                    path, "holds a complex128 tensor, which safetensors cannot store; use complex64"
+                )
             self.others[keys.setdefault(id(raw), f"{path}/{len(keys)}")] = raw
             return keys[id(raw)]
 
