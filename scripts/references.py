@@ -45,11 +45,6 @@ def _entry(name: str, member: griffe.Object | griffe.Alias) -> Iterator[str]:
             elif made_by is not None:
                 yield f"`{_signature(name, made_by)}`"
             yield from _prose(cls)
-            fields = [
-                key for key, item in inner.items() if item.is_attribute and not item.docstring
-            ]
-            if fields:
-                yield f"Attributes: {', '.join(f'`{field}`' for field in fields)}."
             for key, item in inner.items():
                 if item.docstring and not key.startswith("_"):
                     yield f"**`{_signature(f'{name}.{key}', item)}`**"

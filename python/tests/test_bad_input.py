@@ -219,6 +219,11 @@ def test_unusual_input_that_works_is_not_refused():
     assert stepkeep.load(saved(), "cuda:99").artifacts["w"].tensors(device=None)["w"].is_cpu
 
 
+def test_stop_signals_true_warns_that_it_is_no_switch():
+    with pytest.warns(stepkeep.RunWarning, match="SIGHUP"):
+        loop(stop_signals=True)
+
+
 def test_install_refuses_retention_before_the_model_loads():
     with pytest.raises(stepkeep.Invalid, match="keep_last is 1"):
         install(keep_last=1)

@@ -106,7 +106,7 @@ def test_failed_step_names_its_rank_and_a_lost_disk_is_no_fresh_start(root, comm
     assert command("verify", root)["ranks"] == [1]
     _, lines = torchrun(root, linger=1)
     assert said(lines, "error") == ["Corrupt"] * 2 and not said(lines, "resumed")
-    assert "rank-0 holds no generation" in said(lines, "message")[0]
+    assert "rank-0 holds no checkpoint" in said(lines, "message")[0]
     assert command("verify", root, code=1)["resume_at"] is None
     assert command("status", root, code=1)["damaged"]
     assert stepkeep.load(root / "rank-1").cursor == 3

@@ -101,7 +101,7 @@ def test_rank_that_is_lost_after_a_reshard_is_no_reason_to_go_back(root):
     attempt(root, 2, "step-2", keep_every=2)
     attempt(root, 3, "step-5", keep_every=2)
     shutil.rmtree(root / "rank-2")
-    assert "rank-2 holds no generation" in attempt(root, 3, keep_every=2)
+    assert "rank-2 holds no checkpoint" in attempt(root, 3, keep_every=2)
     assert "checkpoint has 3, this run has 2" in attempt(root, 2, keep_every=2)
 
 

@@ -2,7 +2,7 @@
 //!
 //! Readers take no lease and work on a live root. [`rewind`], [`repair`], [`gc`], [`push`] and
 //! [`pull`] take the lease, so a live run makes them [`Busy`](crate::Error::Busy). Only `pull`
-//! creates a root. Each report serializes as the command's `--json` prints it.
+//! and `fork` create a root. Each report serializes as the command's `--json` prints it.
 //!
 //! # Errors
 //!

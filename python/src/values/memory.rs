@@ -103,6 +103,7 @@ pub(crate) fn fill(target: &Bound<PyAny>, bytes: &[u8]) -> PyResult<()> {
 }
 
 /// Asks for large new memory in huge pages, which costs less than a fault for each small one.
+#[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
 pub(crate) fn prefer_huge_pages(memory: &mut [u8]) {
     #[cfg(target_os = "linux")]
     if memory.len() >= 2 << 20 {

@@ -8,7 +8,7 @@ from types import FrameType
 
 from .. import _native
 from .._arguments import several
-from .._errors import Invalid, InvalidArgument
+from .._errors import Invalid, InvalidArgument, warn
 
 
 def parse(names: Iterable[str | int] | str | int) -> list[signal.Signals]:
@@ -17,6 +17,8 @@ def parse(names: Iterable[str | int] | str | int) -> list[signal.Signals]:
 
 
 def _one(name: str | int) -> signal.Signals:
+    if name is True:
+        warn('stop_signals=True stands for signal 1, SIGHUP; give names, like ["TERM", "INT"]')
     try:
         if isinstance(name, str):
             found = signal.Signals["SIG" + name.strip().upper().removeprefix("SIG")]

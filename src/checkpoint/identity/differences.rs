@@ -100,7 +100,8 @@ pub(crate) fn check_pattern(pattern: &str) -> Result<()> {
     match pattern.split('.').all(valid) {
         true => Ok(()),
         false => Err(Error::invalid(format!(
-            "allow_changes has {pattern:?}; use a path like `runtime.torch`, with `*` for a whole segment"
+            "allow_changes or per_rank has {pattern:?}, which is no path of the identity; use a \
+             path like `runtime.torch`, with `*` for a whole segment"
         ))),
     }
 }

@@ -13,7 +13,7 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from ..._errors import Error
+from ..._errors import Error, NewerFormat
 from ..._key_path import KeyPath, refuse, type_name
 from ..._native import Device, RawTensor, Record
 from ..._tensors import torch_backend
@@ -121,7 +121,7 @@ def _rebuild(record: str, fields: Any) -> object:
             if state is not None:
                 _set_state(built, state)
             return built
-    raise Error(f"this release does not know the record {record!r}; upgrade stepkeep")
+    raise NewerFormat(f"this release does not know the record {record!r}; upgrade stepkeep")
 
 
 def _set_state(target: Any, state: Any) -> None:
