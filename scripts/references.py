@@ -45,10 +45,13 @@ def _entry(name: str, member: griffe.Object | griffe.Alias) -> Iterator[str]:
             elif made_by is not None:
                 yield f"`{_signature(name, made_by)}`"
             yield from _prose(cls)
-            for key, item in inner.items():
-                if item.docstring and not key.startswith("_"):
-                    yield f"**`{_signature(f'{name}.{key}', item)}`**"
-                    yield from _prose(item)
+            shown = [item for item in inner.values() if item.docstring and item.name[0] != "_"]
+            if fields := [item for item in shown if item.is_attribute]:
+                yield "Attributes:"
+                yield _bullets((f"`{item.name}`", " ".join(_prose(item))) for item in fields)
+            for method in (item for item in shown if item.is_function):
+                yield f"**`{_signature(f'{name}.{method.name}', method)}`**"
+                yield from _prose(method)
         case other:
             if other.is_function:
                 yield f"`{_signature(name, other)}`"
@@ -56,8 +59,7 @@ def _entry(name: str, member: griffe.Object | griffe.Alias) -> Iterator[str]:
 
 
 def _signature(name: str, member: griffe.Object | griffe.Alias) -> str:
-    if not isinstance(member, griffe.Function):
-        return name
+    assert isinstance(member, griffe.Function)
     parameters = ", ".join(parameters_of(member))
     return f"{name}({re.sub(r'^(self|cls)(, /)?(, |$)', '', parameters)})"
 
@@ -102,7 +104,8 @@ def _help(*words: str) -> str:
 def pages() -> dict[Path, str]:
     parts = {"python-api.md": python_api(), "command.md": command()}
     folder = PROJECT / "docs" / "reference"
-    return {folder / name: "\n\n".join([NOTICE, *page]) + "\n" for name, page in parts.items()}
+    texts = {folder / name: "\n\n".join([NOTICE, *page]) + "\n" for name, page in parts.items()}
+    return {path: re.sub(r"docs/(\S+\.md)", r"[\1](../\1)", text) for path, text in texts.items()}
 
 
 if __name__ == "__main__":
