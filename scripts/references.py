@@ -42,7 +42,7 @@ def _entry(name: str, member: griffe.Object | griffe.Alias) -> Iterator[str]:
             made_by = inner.pop("__init__", None)
             if cls.path.startswith("stepkeep._errors."):
                 yield f"Derives from {' and '.join(f'`{base}`' for base in cls.bases)}."
-            elif made_by is not None:
+            elif made_by is not None and not _needs_private_type(made_by):
                 yield f"`{_signature(name, made_by)}`"
             yield from _prose(cls)
             shown = [item for item in inner.values() if item.docstring and item.name[0] != "_"]
@@ -61,7 +61,15 @@ def _entry(name: str, member: griffe.Object | griffe.Alias) -> Iterator[str]:
 def _signature(name: str, member: griffe.Object | griffe.Alias) -> str:
     assert isinstance(member, griffe.Function)
     parameters = ", ".join(parameters_of(member))
-    return f"{name}({re.sub(r'^(self|cls)(, /)?(, |$)', '', parameters)})"
+    if member.parent is not None and member.parent.is_class:
+        parameters = re.sub(r"^(self|cls)(, /)?(, |$)", "", parameters)
+    return f"{name}({parameters})"
+
+
+def _needs_private_type(constructor: griffe.Object | griffe.Alias) -> bool:
+    assert isinstance(constructor, griffe.Function)
+    needed = (p.annotation for p in constructor.parameters if p.default is None)
+    return any(getattr(kind, "canonical_path", "").startswith("stepkeep._") for kind in needed)
 
 
 def _prose(member: griffe.Object | griffe.Alias) -> Iterator[str]:
