@@ -8,7 +8,7 @@ use serde_json::Value;
 use stepkeep::Digest;
 
 use crate::args::Args;
-use crate::model::Model;
+use crate::model::{Model, TOKENIZER};
 use crate::{report, text};
 
 /// Model-written English prose and a little code, for when no file is given.
@@ -18,9 +18,14 @@ const RENDER_CHATS: &str = "render each conversation with the tokenizer's \
     apply_chat_template(messages, tokenize=False), and save the results as JSON lines with a \
     \"text\" field";
 
+/// The tokens' path in the identity.
+pub const IN_IDENTITY: &str = "calibration.tokens";
+
 pub struct Calibration {
     /// The digest of the tokens, for the identity.
     pub digest: Digest,
+    /// A digest of the file's name and of the tokenizer. There is none for the built-in text.
+    pub source: Option<String>,
     /// `None` if the file has gone and every layer is saved.
     pub tokens: Option<Vec<u32>>,
 }
@@ -29,24 +34,37 @@ impl Calibration {
     /// The export needs no tokens, so a finished root's own digest stands in for a file that has gone.
     pub fn open(args: &Args, model: &Model) -> Result<Self> {
         let (file, settings) = (args.calibration.as_deref(), args.settings());
-        if let Some(file) = file.filter(|file| matches!(file.try_exists(), Ok(false))) {
-            let gone = format!("the calibration file {} does not exist", file.display());
-            let digest = finished_digest(args).context(gone.clone())?;
-            report::warn(format_args!(
-                "{gone}; every layer is saved, so the export does not need it"
-            ));
-            let tokens = None;
-            return Ok(Self { digest, tokens });
-        }
-        let tokens = tokens(file, model, settings.samples, settings.seq_len)?;
-        let bytes: Vec<u8> = tokens.iter().flat_map(|t| t.to_le_bytes()).collect();
-        let (digest, tokens) = (Digest::of(&bytes), Some(tokens));
-        Ok(Self { digest, tokens })
+        let source = file.map(|file| {
+            let tokenizer = model.files.get(TOKENIZER).map_or(&[][..], Vec::as_slice);
+            let parts = [file.as_os_str().as_encoded_bytes(), b"\0", tokenizer];
+            Digest::of(&parts.concat()).to_string()
+        });
+        let (digest, tokens) = match file.filter(|file| matches!(file.try_exists(), Ok(false))) {
+            Some(file) => {
+                let gone = format!("the calibration file {} does not exist", file.display());
+                let digest = finished_digest(args, source.as_deref()).context(gone.clone())?;
+                report::warn(format_args!(
+                    "{gone}; exporting the layers as they were calibrated when they were saved"
+                ));
+                (digest, None)
+            }
+            None => {
+                let tokens = tokens(file, model, settings.samples, settings.seq_len)?;
+                let bytes: Vec<u8> = tokens.iter().flat_map(|t| t.to_le_bytes()).collect();
+                (Digest::of(&bytes), Some(tokens))
+            }
+        };
+        Ok(Self {
+            digest,
+            source,
+            tokens,
+        })
     }
 }
 
-/// The digest of the tokens that a finished root was calibrated on.
-fn finished_digest(args: &Args) -> Result<Digest> {
+/// The digest of the tokens that a finished root was calibrated on. With no tokens to compare, only
+/// `source` tells a file that has gone from a mistyped name, or from another tokenizer.
+fn finished_digest(args: &Args, source: Option<&str>) -> Result<Digest> {
     let root = args.root.display();
     let saved = match stepkeep::load(&args.root) {
         Err(stepkeep::Error::NotFound { .. }) if args.mirror.is_some() => bail!(
@@ -60,8 +78,14 @@ fn finished_digest(args: &Args) -> Result<Digest> {
         saved.is_finished(),
         "{root} has only {cursor} of {layers} layers, so put the file back or give its new path"
     );
-    let digest = (saved.identity().get("calibration.tokens")).and_then(|digest| digest.as_str());
+    let digest = (saved.identity().get(IN_IDENTITY)).and_then(|digest| digest.as_str());
     let digest = digest.with_context(|| format!("{root} belongs to another program"))?;
+    let saved_source = saved.state().get("source").and_then(|it| it.as_str());
+    ensure!(
+        saved_source == source || args.allow_change.iter().any(|path| path == IN_IDENTITY),
+        "{root} does not record that it was calibrated on a file of that name with this tokenizer; \
+         check --calibration and --model, or export it anyway with --allow-change {IN_IDENTITY}"
+    );
     Ok(digest.parse()?)
 }
 

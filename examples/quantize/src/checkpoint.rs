@@ -8,6 +8,7 @@ use stepkeep::{
 };
 
 use crate::args::Args;
+use crate::calibration;
 use crate::job::{ALGORITHM, Job, Progress};
 use crate::maths::simd_level;
 use crate::model::config::layer_name;
@@ -24,7 +25,7 @@ impl Adapter for Job {
             .with("quantization", &self.settings)?
             .with("source.config", &Digest::of(config.as_bytes()))?
             .with("source.weights", &self.fingerprints)?
-            .with("calibration.tokens", &self.calibration.digest)?
+            .with(calibration::IN_IDENTITY, &self.calibration.digest)?
             .with("runtime.simd", &simd_level())
     }
 

@@ -33,6 +33,9 @@ pub struct Progress {
     pub hidden: Option<Tensor>,
     /// The state of the generator that draws the tokens for each Hessian.
     pub rng: u64,
+    /// [`Calibration::source`]. It is not in the identity, since the file may move.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
 }
 
 pub struct Job {
@@ -48,7 +51,7 @@ pub struct Job {
 
 impl Job {
     pub fn new(model: Model, settings: Settings, calibration: Calibration) -> Result<Self> {
-        let (hidden, rng) = (None, settings.seed);
+        let (hidden, rng, source) = (None, settings.seed, None);
         Ok(Self {
             fingerprints: model
                 .shards
@@ -58,7 +61,11 @@ impl Job {
             model,
             settings,
             calibration,
-            progress: Progress { hidden, rng },
+            progress: Progress {
+                hidden,
+                rng,
+                source,
+            },
             unsaved_layers: Vec::new(),
         })
     }
@@ -121,6 +128,7 @@ impl Job {
         self.progress = Progress {
             hidden: (index + 1 < config.layers).then_some(output),
             rng: rng.get_seed(),
+            source: self.calibration.source.clone(),
         };
         self.unsaved_layers.push((layer_name(index), tensors));
         Ok(())

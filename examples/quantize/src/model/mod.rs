@@ -22,7 +22,7 @@ pub use self::source::open;
 use crate::maths::forward::{Layer, Linear};
 use crate::maths::matrix::{Matrix, all_finite};
 
-const TOKENIZER: &str = "tokenizer.json";
+pub const TOKENIZER: &str = "tokenizer.json";
 
 /// Small files that are copied to the output if the source has them, besides the tokenizer.
 const EXTRAS: [&str; 6] = [

@@ -86,6 +86,28 @@ fn a_finished_root_is_exported_without_its_calibration_file() {
 }
 
 #[test]
+fn a_mistyped_file_or_another_tokenizer_is_not_taken_for_a_file_that_has_gone() {
+    let advice = "--allow-change calibration.tokens";
+    let dir = Tiny::new().workdir();
+    let digest = dir.finish(TINY);
+    let flags = format!("{TINY} --calibration a.txt");
+    dir.run(&flags).refused(advice);
+    dir.run(&format!("{flags} {advice}")).succeeded();
+    assert_eq!(dir.digest(), digest);
+
+    let dir = Tiny::new().workdir();
+    fs::write(dir.path("a.txt"), WORDS.repeat(9)).unwrap();
+    dir.finish(&flags);
+    fs::remove_file(dir.path("a.txt")).unwrap();
+    dir.run(&format!("{TINY} --calibration b.txt"))
+        .refused(advice);
+    let tokenizer = dir.path("tiny/tokenizer.json");
+    let json = fs::read_to_string(&tokenizer).unwrap();
+    fs::write(tokenizer, json + " ").unwrap();
+    dir.run(&flags).refused(advice);
+}
+
+#[test]
 fn an_unfinished_root_asks_for_its_calibration_file() {
     let (dir, flags) = (Tiny::new().workdir(), format!("{TINY} --calibration a.txt"));
     fs::write(dir.path("a.txt"), WORDS.repeat(20)).unwrap();
