@@ -83,7 +83,11 @@ def duration_of(what: str, duration: Any) -> timedelta:
 
 def is_iterable(value: Any) -> bool:
     """An array with no dimension has `__iter__`, and raises from it."""
-    return isinstance(value, Iterable) and getattr(value, "ndim", None) != 0
+    if isinstance(value, Iterable):
+        return getattr(value, "ndim", None) != 0
+    with suppress(TypeError):
+        return iter(value) is not None
+    return False
 
 
 def several(items: Any) -> list[Any]:

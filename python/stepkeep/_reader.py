@@ -33,7 +33,7 @@ class Snapshot:
         """The artifacts by name."""
         self._unread: _native.UnreadState | None = loaded.state
         self._tree: Any = None
-        self._decoder = Decoder(device, partial=True)
+        self._device, self._decoder = device, Decoder(device, partial=True)
         self._state: Any = None
         self._decoded_with: dict[str, registry.Registered] | None = None
 
@@ -45,6 +45,7 @@ class Snapshot:
         """
         may_gain = self._decoder.missing and self._decoded_with != registry.by_name
         if self._decoded_with is None or may_gain:
+            torch_backend.check_device(self._device)
             if (unread := self._unread) is not None:
                 self._tree, _ = split(unread.read(partial(allocation.allocate, None)))
                 self._unread = None
@@ -72,7 +73,6 @@ def load(root: str | os.PathLike[str], device: object = "cpu") -> Snapshot:
         NotFound: There is no checkpoint.
         Corrupt: No generation passes its checks.
     """
-    torch_backend.check_device(device)
     return Snapshot(_native.load(path_of("root", root)), device)
 
 

@@ -103,7 +103,7 @@ def plan_of(steps: Any) -> list[Row]:
         raise Invalid(f"steps must be a count, or names or Steps in a fixed order, not a {kind}")
     if not is_iterable(steps):
         steps = map(str, range(whole_number("steps", steps)))
-    elif isinstance(steps, range) and steps == range(steps.stop):
+    elif isinstance(steps, range) and (not steps or steps == range(steps[-1] + 1)):
         steps = map(str, steps)
     return [_row(*step) for step in enumerate(itertools.islice(steps, MAX_STEPS + 1))]
 

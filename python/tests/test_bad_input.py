@@ -128,7 +128,7 @@ CALLS = {
     "Frozen": stepkeep.Frozen,
     "root|checkpoint of fork": lambda v: stepkeep.fork(v, "absent", at=1),
     "new of fork": lambda v: stepkeep.fork(saved(), v, at=1),
-    "at|step of fork": lambda v: stepkeep.fork(saved(), new_root(), at=v),
+    r"\bat\b|step of fork": lambda v: stepkeep.fork(saved(), new_root(), at=v),
     "before|step of fork": lambda v: stepkeep.fork(saved(), new_root(), before=v),
     "allow_changes of fork": lambda v: stepkeep.fork(saved(), new_root(), at=1, allow_changes=v),
     "kind": lambda v: stepkeep.Step(v, 0, "a"),
@@ -217,6 +217,35 @@ def test_refused_call_loses_no_step():
 def test_unusual_input_that_works_is_not_refused():
     assert stepkeep.load(loop(root="not-utf8-\udcff", steps=np.array(3))).cursor == 3
     assert stepkeep.load(saved(), "cuda:99").artifacts["w"].tensors(device=None)["w"].is_cpu
+
+
+def test_input_that_torch_or_python_accept_is_not_refused():
+    class Signals:
+        def __getitem__(self, index):
+            return ["TERM"][index]
+
+    assert stepkeep.load(saved(), "auto").cursor == 1
+    assert stepkeep.load(saved(), torch.ones(1).half()).state["w"].dtype == torch.half
+    assert stepkeep.load(loop(on_event=False, stop_signals=Signals())).finished
+    assert stepkeep.load(loop(steps=range(0, 2, 5))).cursor == 1
+
+
+def test_error_of_the_program_passes_through_the_state_setter():
+    with pytest.raises(UnicodeDecodeError):
+        loop(lambda run, _: setattr(run, "state", ((b"\xff".decode(), 1) for _ in "a")))
+
+
+@pytest.mark.parametrize("mistake", ["none", "track"])
+def test_root_of_track_changes_is_named_as_that(mistake):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    with stepkeep.Run("ckpt", ["0"]) as run:
+        run.track_changes(model)
+        for step in run:
+            step.skip()
+    refusal = pytest.raises(stepkeep.Mismatch, match=r"call run\.track_changes")
+    with refusal, stepkeep.Run("ckpt", ["0"]) as run:
+        if mistake == "track":
+            run.track(model)
 
 
 def test_stop_signals_true_warns_that_it_is_no_switch():

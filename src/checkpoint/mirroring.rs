@@ -61,8 +61,8 @@ impl Mirroring {
         if !surplus.is_empty() {
             events::warn(&format!(
                 "this run keeps fewer checkpoints than the last, so its first commit drops those \
-                 after these steps from {}: {}; to keep them, stop now and raise keep_last or set \
-                 keep_every",
+                 after these steps from {}: {}; to keep them, kill the job now (kill -9, since a \
+                 stop commits too), and raise keep_last or set keep_every",
                 mirror.address(),
                 events::list(&surplus)
             ));

@@ -92,8 +92,8 @@ class Attempt:
         if handle is None:
             where = "when this process was forked" if self.is_forked else "when the run ended"
             raise NotFound(
-                f"the artifact {name!r} was not yet committed {where}; run.flush() waits for the "
-                "commit in flight"
+                f"the artifact {name!r} was not yet committed {where}; call run.flush() before "
+                "that, to wait for the commit in flight"
             )
         return handle
 

@@ -101,9 +101,10 @@ class LoopJob(Job):
 
     def check_tracked(self) -> None:
         if "tracked" in self._restored and self._store is None:
+            call = "run.track_changes" if self._restored.get("changes_only") else "run.track"
             raise Mismatch(
-                "the checkpoint was made with run.track, and this run has not called it, "
-                "so the model lacks the finished steps; call run.track(model) before the loop"
+                f"the checkpoint was made with {call}, and this run has not called it, "
+                f"so the model lacks the finished steps; call {call}(model) before the loop"
             )
         if isinstance(self._store, ChangeStore):
             self._store.check_loaded()

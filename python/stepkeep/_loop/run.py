@@ -168,9 +168,11 @@ class Run:
         self._plan = None if steps is None else plan_of(steps)
         self._identity = encode_identity(identity)
         self._signals = signal_handlers.parse(stop_signals)
-        self._progress, self._on_event = progress, on_event
+        # As from `verbose and print`.
+        is_off = on_event is False  # type: ignore[comparison-overlap]
+        self._progress, self._on_event = progress, None if is_off else on_event
         of_type("rng", rng, bool)
-        check_functions(on_event=on_event)
+        check_functions(on_event=self._on_event)
         self._job: LoopJob | AdapterJob
         if adapter is None:
             self._job = LoopJob(rng, self._attempt, os.path.realpath(root))
@@ -422,6 +424,9 @@ class Run:
         try:
             entries = dict(state)
         except (TypeError, ValueError) as error:
+            if isinstance(state, Iterator | Mapping):
+                # The program's own code may have raised it.
+                raise
             raise wrong("run.state", "a dict", state) from error
         own.clear()
         own.update(entries)

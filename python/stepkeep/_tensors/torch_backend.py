@@ -73,7 +73,10 @@ def device_count(kind: str) -> int | None:
 
 def check_device(device: object) -> None:
     """Refuses what names no device. Whether this machine has it shows when a tensor moves."""
-    if (torch := loaded()) and device is not None and type(device) not in (int, torch.dtype):
+    if (torch := loaded()) is None or device is None:
+        return
+    # `Tensor.to` takes these too.
+    if type(device) not in (int, type) and not isinstance(device, torch.dtype | torch.Tensor):
         try:
             torch.device(device)
         except (RuntimeError, TypeError, ValueError):

@@ -71,8 +71,8 @@ class ChangeStore(ModuleStore):
         self._origin = state.get("origin") or Origin.of(self._first).pack()
         if cursor and not state.get("changes_only", bool(reused) and not state):
             raise Mismatch(
-                "the checkpoint was made without run.track_changes; resume as the first attempt "
-                "ran, or use a new root"
+                "the checkpoint was made without run.track_changes; call run.track if the first "
+                "attempt did, and otherwise use a new root"
             )
         if cursor and (found := Origin.unpack(self._origin).differences(self._first, {}, {}, {})):
             self._diagnostics.another_model(found)

@@ -92,6 +92,11 @@ class ModuleStore:
 
         `rebuild` is called with each one's position before its tensors are loaded.
         """
+        if cursor and state.get("changes_only"):
+            raise Mismatch(
+                "the checkpoint was made without run.track; call run.track_changes(model), as the "
+                "first attempt did"
+            )
         live, rebuilds = self._first, self._rebuilds
         self._artifacts, self._released_notes = artifacts, state.get("tracked", {})
         self._origin = state.get("origin") or begin(
@@ -267,8 +272,9 @@ class ModuleStore:
         for record in records:
             if record.module_artifact not in artifacts:
                 raise Mismatch(
-                    f"the checkpoint was made without run.track: it lacks {record.name!r}; resume "
-                    "without run.track, or use a new root"
+                    f"the checkpoint was made without run.track: it lacks {record.name!r}, so "
+                    "that step's changes to the model cannot be put back; use a new root. Leave "
+                    "run.track out only if your own code restores the finished steps"
                 )
             if record.description_artifact in artifacts:
                 record.read_description(artifacts[record.description_artifact])

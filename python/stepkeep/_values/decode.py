@@ -4,13 +4,13 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from .._errors import DeviceError, Error
+from .._errors import DeviceError, Error, NewerFormat
 from .._key_path import KeyPath, describe
 from .._native import Device, RawTensor, Record
 from .._tensors import allocation, numpy_backend, torch_backend
 from .._tensors.torch_backend import DeviceFor
 from . import generators, registry, stdlib
-from .missing import Incomplete, Missing, Unrestorable, UnrestorableOnDevice
+from .missing import Incomplete, Missing, Unrestorable, UnrestorableNewer, UnrestorableOnDevice
 
 Other: TypeAlias = Callable[[str, Any], object]
 """Builds a value from the name and the fields of a record whose name begins with `stepkeep.`."""
@@ -147,7 +147,8 @@ def _unrestorable(where: KeyPath, error: Exception) -> Unrestorable:
     if isinstance(error, Unrestorable):
         return error
     why = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-    kind = UnrestorableOnDevice if isinstance(error, DeviceError) else Unrestorable
+    kinds = {DeviceError: UnrestorableOnDevice, NewerFormat: UnrestorableNewer}
+    kind = next((kinds[cause] for cause in kinds if isinstance(error, cause)), Unrestorable)
     named = kind(f"{describe(where)} cannot be restored: {why}")
     named.__cause__ = error
     return named

@@ -2,7 +2,7 @@
 
 from typing import Any, NoReturn
 
-from .._errors import DeviceError, Error
+from .._errors import DeviceError, Error, NewerFormat
 
 
 class Unrestorable(Error):
@@ -11,6 +11,10 @@ class Unrestorable(Error):
 
 class UnrestorableOnDevice(Unrestorable, DeviceError):
     """One whose cause is a `DeviceError`, and which is caught as that."""
+
+
+class UnrestorableNewer(Unrestorable, NewerFormat):
+    """One whose cause is a `NewerFormat`, and which is caught as that."""
 
 
 class Missing:

@@ -180,7 +180,7 @@ impl Compatibility<'_> {
             () if found.refused.iter_mut().any(is_ours) => "",
             () if plan.is_empty() => {
                 "; a change that cannot alter the result can be allowed by its path, with \
-                 allow_changes"
+                 allow_changes or --allow-change"
             }
             () if keeps_finished => {
                 "; to change the steps that are left, allow the path `plan` in allow_changes"

@@ -122,8 +122,8 @@ impl Restorer<'_> {
         if !surplus.is_empty() && (cursor as usize) < plan.len() {
             events::warn(&format!(
                 "this run keeps fewer checkpoints than the last, so its first commit drops those \
-                 after these steps: {}; to keep them, stop now and raise keep_last or set \
-                 keep_every",
+                 after these steps: {}; to keep them, kill the job now (kill -9, since a stop \
+                 commits too), and raise keep_last or set keep_every",
                 events::list(&surplus)
             ));
         }
