@@ -85,6 +85,7 @@ def test_host_that_differs_is_refused_with_the_version_that_works(root):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
+        ({"device_chek": "any"}, "did you mean 'device_check'"),
         ({"steps": 3}, r"does not take \['steps'\]"),
         ({"interval": "often"}, "often"),
         ({"allow_unknown": "yes"}, "must be True or False"),
@@ -315,3 +316,13 @@ def test_launcher_names_what_is_wrong(words, code, message, launch):
 def test_importing_stepkeep_and_a_plugin_imports_no_quantizer(start):
     code = "stepkeep.llmcompressor.install; print({'torch', 'llmcompressor'} & sys.modules.keys())"
     assert start(code).communicate() == ("set()\n", "")
+
+
+def test_job_says_where_it_is_saved_and_that_it_resumed(root, capfd):
+    with pytest.raises(ZeroDivisionError):
+        work(new_process(root, background=False), {}, lambda run: 1 / (1 - run.cursor))
+    assert capfd.readouterr().err == f"stepkeep: keeping checkpoints in {root}\n"
+    events = []
+    work(new_process(root, on_event=events.append), {})
+    assert capfd.readouterr().err.endswith("\nstepkeep: resumed after 1 of 2 steps\n")
+    assert "checkpoint_committed" in [event.name for event in events]

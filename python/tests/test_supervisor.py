@@ -137,3 +137,15 @@ def test_job_that_is_started_after_a_hangup_prints_to_a_file(job, tmp_path):
         os.read(ours, 1)
         os.close(ours)
     assert (ran.returncode, (tmp_path / "stepkeep.out").read_text()) == (0, "attempt 2\n")
+
+
+def test_warning_of_another_root_names_the_job_and_not_its_generators(job, tmp_path):
+    code = """
+        for root in ("other/generators/process-0", "other"):
+            with stepkeep.Run(root, 1) as run:
+                for step in run:
+                    step.skip()
+    """
+    program = [sys.executable, "-m", "stepkeep", "run", "ckpt", *job(code)]
+    ran = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True)
+    assert f"the job has opened {tmp_path / 'other'}, and not" in ran.stderr

@@ -74,7 +74,12 @@ use crate::{Error, Result, root_path};
 const TRIES: usize = 100;
 
 fn root_at(path: &Path) -> Result<Root> {
-    Root::new(root_path::parse(path).check()?, Env::real())
+    let root = Root::new(root_path::parse(path).check()?, Env::real())?;
+    if root.path.is_file() {
+        let (root, reason) = (root.path.to_path_buf(), "it is a file".into());
+        return Err(Error::Foreign { root, reason });
+    }
+    Ok(root)
 }
 
 /// Runs `read` on the root's generations, and again if it failed while a writer moved on.

@@ -104,8 +104,12 @@ pub(crate) fn other_layout(place: &Path, stored_has_ranks: bool) -> Error {
 /// The error for a path at which no run has ever started.
 pub(super) fn no_root(root: &Root) -> Error {
     let absent = || {
+        let why = match root.disk.resolve(&root.path) {
+            Ok(_) => "no job has saved anything there",
+            Err(_) => "it does not exist",
+        };
         Error::not_found(format!(
-            "{} is not a stepkeep root; give the folder that the job saves its checkpoints in",
+            "{} is not a stepkeep root: {why}; give the folder that the job saves its checkpoints in",
             root.path.display()
         ))
     };

@@ -205,8 +205,13 @@ fn every_command_answers_on_every_kind_of_root() {
 fn path_that_is_no_root_gets_a_message_and_is_not_created() {
     let place = Place::empty();
     std::fs::create_dir(place.path("plain")).unwrap();
+    std::fs::write(place.path("file"), "").unwrap();
     let before = stepkeep::fingerprint(place.folder()).unwrap();
-    for root in ["absent", "plain"] {
+    for (root, why) in [
+        ("absent", "it does not exist"),
+        ("plain", "no job has saved"),
+        ("file", "it is a file"),
+    ] {
         for words in [
             "status @",
             "log @",
@@ -222,7 +227,7 @@ fn path_that_is_no_root_gets_a_message_and_is_not_created() {
         ] {
             place
                 .run(&words.replace('@', root))
-                .says(1, &[&format!("{root} is not a stepkeep root")]);
+                .says(1, &[&format!("{root} is not a stepkeep root: {why}")]);
         }
     }
     assert_eq!(stepkeep::fingerprint(place.folder()).unwrap(), before);

@@ -1,10 +1,12 @@
 """The roots and the runs of a script's jobs."""
 
+import difflib
 import importlib
 import inspect
 import os
 import random
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,9 @@ def check_keywords(keywords: Mapping[str, Any], set_elsewhere: Collection[str]) 
     """Refuses now, and not after the model has loaded, what `Run` would refuse later."""
     accepted = inspect.signature(stepkeep.Run).parameters.keys() - {"root", *set_elsewhere}
     if refused := sorted(keywords.keys() - accepted):
-        raise stepkeep.Invalid(f"install does not take {refused}; it takes {sorted(accepted)}")
+        close = difflib.get_close_matches(refused[0], accepted, n=1, cutoff=0.8)
+        advice = f"did you mean {close[0]!r}?" if close else f"it takes {sorted(accepted)}"
+        raise stepkeep.Invalid(f"install does not take {refused}; {advice}")
     # Nothing is opened until a run is entered.
     stepkeep.Run("unused", **keywords)
 
@@ -37,6 +41,21 @@ def absolute(root: str | os.PathLike[str]) -> str:
     stepkeep.Run(root)
     name = os.fsdecode(root)
     return name if "://" in name else os.path.abspath(os.path.expanduser(name))
+
+
+def _announcing(root: str, listener: Any) -> Callable[[stepkeep.Event], None]:
+    """A script has no `Run` to look at, so its log is the only sign that it is being saved."""
+
+    def on_event(event: stepkeep.Event) -> None:
+        if os.environ.get("RANK", "0") == "0":
+            if event.name == "checkpoint_prepare":
+                print(f"stepkeep: keeping checkpoints in {root}", file=sys.stderr)
+            elif event.name == "checkpoint_restore_complete":
+                print(f"stepkeep: {event.message}", file=sys.stderr)
+        if callable(listener):
+            listener(event)
+
+    return on_event
 
 
 class Jobs:
@@ -106,14 +125,16 @@ class Jobs:
             root, keywords["mirror"] = self._below(f"job-{self._number}")
             if keywords.get("resume") == "required":
                 keywords["resume"] = "auto"
+        keywords["on_event"] = _announcing(root, keywords.get("on_event"))
         try:
             with stepkeep.Run(root, steps, whole, **keywords) as run:
                 yield run
         except stepkeep.Mismatch as error:
             if {"data", "batches"} & error.differences.keys():
                 error.add_note(
-                    "If the script draws its calibration rows at random, call install before that, "
-                    "and seed any generator that the script makes itself."
+                    "The calibration data differs from the checkpoint's. If the script draws its "
+                    "rows at random, call install before that, and seed any generator that the "
+                    "script makes itself."
                 )
             if os.path.isdir(later := self._below(f"job-{self._number + 1}")[0]):
                 error.add_note(

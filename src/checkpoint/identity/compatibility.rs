@@ -179,7 +179,7 @@ impl Compatibility<'_> {
             () if found.refused.iter().any(|d| d.path() == WORLD_SIZE) => RESHARD_HINT,
             () if found.refused.iter_mut().any(is_ours) => "",
             () if plan.is_empty() => {
-                "; a change that cannot alter the result can be allowed by its path, with \
+                ". If a change cannot alter the result, give its name from the list above to \
                  allow_changes or --allow-change"
             }
             () if keeps_finished => {

@@ -69,10 +69,11 @@ impl Inbox {
     }
 
     fn opened(&mut self, path: PathBuf) {
-        let below = path.strip_prefix(&self.root).ok();
+        // A plug-in opens a root for its generators first, which is no job's.
+        let is_generators = path.parent().is_some_and(|it| it.ends_with("generators"));
         if self.is_watched(&path) {
             self.has_opened = true;
-        } else if self.other_root.is_none() && !below.is_some_and(|b| b.starts_with("generators")) {
+        } else if self.other_root.is_none() && !is_generators {
             if !self.has_opened {
                 events::warn(&format!(
                     "the job has opened {}, and not {}; `stepkeep run` sees progress and stalls \

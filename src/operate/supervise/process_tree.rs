@@ -44,8 +44,13 @@ impl ProcessTree {
             command.stdin(Stdio::null());
         }
         let child = command.env(MARK, &mark).process_group(0).spawn();
-        let failed =
-            |cause| Error::system(format!("start {}", command.get_program().display()), cause);
+        let failed = |cause| {
+            let program = command.get_program().display();
+            Error::system(
+                format!("start {program} (check the job's command and PATH)"),
+                cause,
+            )
+        };
         let child = child.map_err(failed)?;
         let tree = Tree::new(child.id());
         let host = own.host;
