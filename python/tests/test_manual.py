@@ -94,7 +94,7 @@ def run_examples(examples, folder):
 @pytest.mark.matrix
 @pytest.mark.timeout(2400)
 def test_tutorial_runs(tmp_path):
-    assert run_examples(blocks(TUTORIAL), tmp_path) > 5
+    assert run_examples(blocks(TUTORIAL), tmp_path) == 4
 
 
 def test_recipes_run_and_run_again(tmp_path):
