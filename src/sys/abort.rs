@@ -93,6 +93,10 @@ impl Disk for Abortable<Arc<dyn Disk>> {
         self.inner.revalidate(path)
     }
 
+    fn is_shared(&self, path: &Path) -> bool {
+        self.inner.is_shared(path)
+    }
+
     fn remove_file(&self, path: &Path) -> io::Result<()> {
         self.inner.remove_file(path)
     }

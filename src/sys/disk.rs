@@ -36,6 +36,10 @@ pub(crate) trait Disk: Send + Sync {
     /// Asks this host to drop what it has cached of a file's name and size, so that the next call
     /// sees what other hosts have done. It fails if the folder is gone.
     fn revalidate(&self, path: &Path) -> io::Result<()>;
+    /// Whether other hosts may change this path, so that this host's view of it can lag.
+    fn is_shared(&self, _: &Path) -> bool {
+        false
+    }
     /// Removes a file or a symbolic link.
     fn remove_file(&self, path: &Path) -> io::Result<()>;
     /// Creates one directory. It fails if the directory exists or its parent does not.

@@ -112,6 +112,10 @@ impl Disk for OsDisk {
         Ok(())
     }
 
+    fn is_shared(&self, path: &Path) -> bool {
+        !is_local(path)
+    }
+
     fn remove_file(&self, path: &Path) -> io::Result<()> {
         fs::remove_file(path)
     }

@@ -46,7 +46,7 @@ def ask(process, request=""):
 
 def report(*words):
     ran = subprocess.run(on_host("login", "-m", "stepkeep", "--json", *words), capture_output=True)
-    assert ran.returncode == 0, ran
+    assert ran.returncode == 0, (ran.stdout + ran.stderr).decode()
     return json.loads(ran.stdout)
 
 

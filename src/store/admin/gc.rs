@@ -56,7 +56,7 @@ fn reclaim(root: &Root) -> Result<bool> {
     let unreachable = split_damage(unreachable(&history))?;
     for object in unreachable.into_iter().flatten().map(|d| root.object(d)) {
         // If this disk is exported, as over NFS, its clients do not see the lock.
-        if has_writer()? || history.is_stale()? {
+        if has_writer()? || history.has_changed()? {
             return Ok(false);
         }
         optional(root.disk.remove_file(&object)).at("remove", &object)?;

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::classify::inspect;
+use super::classify::inspect_after_damage;
 use super::history::History;
 use super::metadata::outline;
 use super::objects::{Fsync, split_damage};
@@ -24,8 +24,12 @@ pub(crate) fn audit(history: &History, progress: Progress) -> Result<Audit> {
     let mut verifier = Verifier::new(root, &history.hashers, Fsync::No);
     loop {
         let mut audit = audit_listed(&mut verifier, &current.generations, progress)?;
+        let is_whole = |(_, damage): &(_, Vec<_>)| damage.is_empty();
+        if audit.generations.iter().all(is_whole) {
+            return Ok(audit);
+        }
         // Only a generation that was listed all along cannot have been collected meanwhile.
-        let later = inspect(root)?.unwrap_or_default();
+        let later = inspect_after_damage(root, &current)?.unwrap_or_default();
         let mut listed = current.generations.iter();
         audit.generations.retain(|(_, damage)| {
             let own = listed.next();

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde::de::IgnoredAny;
 
-use super::uncached::{look_twice, read_latest};
+use super::uncached::{STALE_PAUSE, STALE_TRIES, look_twice, read_latest};
 use crate::error::IoContext;
 use crate::store::format::current::Current;
 use crate::store::format::digest::Digest;
@@ -38,6 +38,20 @@ pub(crate) fn inspect_as_writer(workspace: &Workspace) -> Result<Option<Current>
     // What cannot be removed now goes with the folder.
     let _ = root.disk.remove_file(&link);
     current
+}
+
+/// Like [`inspect`], for a reader that found damage under `before`, and takes it for real if that is
+/// still current. GlusterFS can show an object's removal before the `CURRENT` that dropped it, even
+/// after a revalidation, so a shared file system gets time to catch up.
+pub(super) fn inspect_after_damage(root: &Root, before: &Current) -> Result<Option<Current>> {
+    for _ in 1..STALE_TRIES {
+        let now = inspect(root)?;
+        if now.as_ref() != Some(before) || !root.disk.is_shared(&root.path) {
+            return Ok(now);
+        }
+        root.host.sleep(STALE_PAUSE);
+    }
+    inspect(root)
 }
 
 /// Whether the root lists a generation.

@@ -1,6 +1,6 @@
 //! Reading any retained generation of a root, not only the newest.
 
-use super::classify::inspect;
+use super::classify::{inspect, inspect_after_damage};
 use super::metadata::{MetadataReader, outline};
 use super::objects;
 use super::objects::Fsync;
@@ -131,8 +131,14 @@ impl History {
         .map_err(|why| self.root.unreadable(&file, why.into()))
     }
 
-    /// Whether `CURRENT` has changed since the history was opened.
+    /// Whether `CURRENT` has changed since the history was opened, which explains a failed read.
     pub(crate) fn is_stale(&self) -> Result<bool> {
+        let now = inspect_after_damage(&self.root, &self.current)?;
+        Ok(now.unwrap_or_default() != self.current)
+    }
+
+    /// Like [`History::is_stale`], when no read has failed. It does not wait for a cache.
+    pub(crate) fn has_changed(&self) -> Result<bool> {
         Ok(inspect(&self.root)?.unwrap_or_default() != self.current)
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Mutex;
 
-use super::classify::inspect;
+use super::classify::{inspect, inspect_after_damage};
 use super::late_check::Lazily;
 use super::metadata::{Continuation, Label, MetadataReader};
 use super::objects;
@@ -129,7 +129,7 @@ pub(super) fn newest<P>(
         });
         if !found.as_ref().is_ok_and(|(_, damaged)| damaged.is_empty()) {
             // What looks like damage may be a writer collecting what it has since replaced.
-            listed = inspect(root)?;
+            listed = inspect_after_damage(root, &current)?;
             if listed.as_ref() != Some(&current) {
                 continue;
             }
