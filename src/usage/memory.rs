@@ -76,6 +76,7 @@ pub(crate) fn field(text: &str, key: &str) -> Option<u64> {
 /// An amount of memory in words.
 pub(crate) fn size(bytes: u64) -> String {
     match bytes as f64 / f64::from(1 << 20) {
+        mib @ ..1.0 => format!("{:.0} KiB", (mib * 1024.0).ceil()),
         mib @ ..1023.5 => format!("{mib:.0} MiB"),
         mib => format!("{:.1} GiB", mib / 1024.0),
     }
