@@ -4,10 +4,20 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use serde::Serialize;
 use stepkeep::{Interval, Resume};
 
-use crate::job::Settings;
 use crate::maths::grid::Grid;
+
+/// The options that decide the result.
+#[derive(Clone, Copy, Serialize)]
+pub struct Settings {
+    #[serde(flatten)]
+    pub grid: Grid,
+    pub samples: usize,
+    pub seq_len: usize,
+    pub seed: u64,
+}
 
 /// Quantizes a Llama-type model with GPTQ, on the CPU.
 ///

@@ -4,10 +4,10 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use stepkeep::{Digest, Tensor, fingerprint};
 
+use crate::args::Settings;
 use crate::calibration::Calibration;
 use crate::maths::forward::Linear;
 use crate::maths::gptq::FactoredHessian;
-use crate::maths::grid::Grid;
 use crate::maths::matrix::Matrix;
 use crate::maths::pack;
 use crate::model::Model;
@@ -15,16 +15,6 @@ use crate::model::config::layer_name;
 
 /// Raise this with any change that alters the result, so that an older checkpoint is refused.
 pub const ALGORITHM: u32 = 1;
-
-/// The options that decide the result.
-#[derive(Clone, Copy, Serialize)]
-pub struct Settings {
-    #[serde(flatten)]
-    pub grid: Grid,
-    pub samples: usize,
-    pub seq_len: usize,
-    pub seed: u64,
-}
 
 /// The state that one step passes to the next, which each checkpoint saves.
 #[derive(Clone, Serialize, Deserialize)]
