@@ -391,6 +391,11 @@ pub(crate) struct DamagedArtifact {
 }
 
 impl Damage {
+    /// Whether it is `CURRENT` itself that is lost or malformed, which `repair` mends.
+    pub(crate) fn is_in_current(&self) -> bool {
+        self.file() == "CURRENT"
+    }
+
     pub(crate) fn new(file: impl Into<String>, problem: impl Into<String>) -> Self {
         Self {
             file: file.into(),

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use super::config::Config;
-use super::reporter::Reporter;
+use super::reporter::{Reporter, warn_of_surplus};
 use crate::events::Event;
 use crate::mirror::{Mirror, Uploader};
 use crate::store::{Listed, Pinned, Retention, Writer};
-use crate::{Error, Result, events};
+use crate::{Error, Result};
 
 /// How long one wait lasts, so that an abort and the other ranks are heard in between.
 const SLICE: Duration = Duration::from_millis(100);
@@ -59,13 +59,7 @@ impl Mirroring {
         let retention = config.retention;
         let surplus = mirror.retain(retention);
         if !surplus.is_empty() {
-            events::warn(&format!(
-                "this run keeps fewer checkpoints than the last, so its first commit drops those \
-                 after these steps from {}: {}; to keep them, kill the job now (kill -9, since a \
-                 stop commits too), and raise keep_last or set keep_every",
-                mirror.address(),
-                events::list(&surplus)
-            ));
+            warn_of_surplus(&format!(" from {}", mirror.address()), &surplus);
         }
         let (resumed, journal) = (
             reporter.progress.stats().durable() as u64,

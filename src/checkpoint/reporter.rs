@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::config::Config;
 use super::progress::Progress;
+use crate::events;
 use crate::monitor::Watch;
 use crate::store::{ArtifactReader, Journal, Lease, LeasedRoot};
 use crate::sys::disk::Disk;
@@ -45,4 +46,15 @@ impl Drop for Reporter {
     fn drop(&mut self) {
         self.journal.end(self.progress.stats().durable() as u64);
     }
+}
+
+/// Warns that this run's retention drops the generations at `cursors`. `from` names a mirror, or is
+/// empty for the root.
+pub(super) fn warn_of_surplus(from: &str, cursors: &[u64]) {
+    events::warn(&format!(
+        "this run keeps fewer checkpoints than the last, so its first commit drops those after \
+         these steps{from}: {}; to keep them, kill the job now (kill -9, since a stop commits \
+         too), and raise keep_last or set keep_every",
+        events::list(cursors)
+    ));
 }

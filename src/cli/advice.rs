@@ -23,7 +23,7 @@ pub(super) fn after_error(error: &Error, tried: Tried) -> Option<String> {
         Error::Corrupt { .. } if tried == Tried::Repair => {
             return Some(format!("no checkpoint is intact; {RESTORE}"));
         }
-        Error::Corrupt { root, damage, .. } if damage.iter().any(|d| d.file() == "CURRENT") => {
+        Error::Corrupt { root, damage, .. } if damage.iter().any(|d| d.is_in_current()) => {
             ("repair", root)
         }
         Error::Corrupt { root, .. } if tried != Tried::Verify => ("verify", root),

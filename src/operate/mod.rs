@@ -76,8 +76,7 @@ const TRIES: usize = 100;
 fn root_at(path: &Path) -> Result<Root> {
     let root = Root::new(root_path::parse(path).check()?, Env::real())?;
     if root.path.is_file() {
-        let (root, reason) = (root.path.to_path_buf(), "it is a file".into());
-        return Err(Error::Foreign { root, reason });
+        return Err(root.foreign("it is a file"));
     }
     Ok(root)
 }

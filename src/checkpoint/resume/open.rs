@@ -95,7 +95,7 @@ impl Opened {
 /// Adds to the damage of `CURRENT` the command that mends it.
 fn with_repair(error: Error) -> Error {
     match &error {
-        Error::Corrupt { root, damage, .. } if damage.iter().any(|d| d.file() == "CURRENT") => {
+        Error::Corrupt { root, damage, .. } if damage.iter().any(|d| d.is_in_current()) => {
             let advice = format!("to rebuild CURRENT, run: stepkeep repair {}", quoted(root));
             error.advising(&advice)
         }

@@ -16,7 +16,7 @@ use crate::checkpoint::identity::job;
 use crate::checkpoint::identity::job::{Heritage, Job};
 use crate::checkpoint::ranks::collective::Collective;
 use crate::checkpoint::ranks::layouts::Layouts;
-use crate::checkpoint::reporter::Reporter;
+use crate::checkpoint::reporter::{Reporter, warn_of_surplus};
 use crate::checkpoint::step_log;
 use crate::checkpoint::stored::Artifacts;
 use crate::devices::{DeviceCheck, Placement};
@@ -120,12 +120,7 @@ impl Restorer<'_> {
         let event = Event::new("checkpoint_restore_complete", cursor, message);
         journal.record(&event.with("artifacts", table.size()));
         if !surplus.is_empty() && (cursor as usize) < plan.len() {
-            events::warn(&format!(
-                "this run keeps fewer checkpoints than the last, so its first commit drops those \
-                 after these steps: {}; to keep them, kill the job now (kill -9, since a stop \
-                 commits too), and raise keep_last or set keep_every",
-                events::list(&surplus)
-            ));
+            warn_of_surplus("", &surplus);
         }
         self.reporter.progress.note_resumed(cursor as usize, table);
         Ok(Resumed {
